@@ -1,0 +1,1 @@
+"""Audio files, resampling, log-mel frames, loudness and phase reconstruction."""

@@ -1,0 +1,87 @@
+"""Audio files in and out."""
+
+import contextlib
+import io
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from unistream_jax.audio.resample import Resampler, to_mono
+from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.errors import UserError
+
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".sph")
+_BLOCK_SECONDS = 10
+
+
+class _ForwardReader(soundfile.SoundFile):
+    """soundfile seeks after each read, which makes the MP3 and Opus decoders lose their state."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+def stream_audio(path: Path, max_seconds: float = math.inf) -> Iterator[Samples]:
+    """A file as blocks of 24 kHz mono, in constant memory."""
+    if not path.exists():
+        raise UserError(f"{path}: no such file")
+    if path.is_dir():
+        raise UserError(f"{path}: is a folder, not an audio file")
+    if path.is_file() and path.stat().st_size == 0:
+        raise UserError(f"{path}: the file is empty")
+    try:
+        with _ForwardReader(path) as file:
+            resampler, seconds = Resampler(file.samplerate), 0.0
+            while len(block := file.read(_BLOCK_SECONDS * file.samplerate, "float32")):
+                seconds += len(block) / file.samplerate
+                if seconds > max_seconds:
+                    raise UserError(f"longer than the limit of {max_seconds:g} s")
+                yield resampler(to_mono(block))
+            if not seconds:
+                raise UserError("the file holds no samples")
+            yield resampler(np.zeros(0, np.float32), last=True)
+    except soundfile.LibsndfileError as error:
+        raise UserError(f"{path}: cannot be decoded as audio ({error.error_string})") from None
+    except TypeError:  # soundfile's answer to a name that ends in .raw
+        raise UserError(f"{path}: raw samples have no header that gives their rate") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def read_audio(path: Path, max_seconds: float = math.inf) -> Samples:
+    """A whole file as 24 kHz mono."""
+    return np.concatenate(list(stream_audio(path, max_seconds)))
+
+
+@contextlib.contextmanager
+def audio_writer(path: Path) -> Iterator[soundfile.SoundFile]:
+    """Writes 24 kHz mono piece by piece. A file already at `path` stays until all went well."""
+    if path.suffix.lower() not in (".wav", ".flac", ".mp3", ".ogg") or path.is_dir():
+        raise UserError(f"{path}: the output must be a .wav, .flac, .mp3 or .ogg file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".partial-{path.name}")
+    try:
+        with unfinished.open("w+b") as raw, soundfile.SoundFile(raw, "w", SAMPLE_RATE, 1) as file:
+            yield file
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_audio(path: Path, samples: Samples) -> None:
+    with audio_writer(path) as file:
+        file.write(samples)
+
+
+def encode_flac(samples: Samples) -> bytes:
+    """16-bit FLAC. Audio that resampling pushed past full scale is turned down, not clipped."""
+    buffer = io.BytesIO()
+    soundfile.write(buffer, samples / max(1.0, np.abs(samples).max()), SAMPLE_RATE, format="FLAC")
+    return buffer.getvalue()
+
+
+def decode_flac(data: bytes) -> Samples:
+    return soundfile.read(io.BytesIO(data), dtype="float32")[0]

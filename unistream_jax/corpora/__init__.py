@@ -1,0 +1,1 @@
+"""One reader per corpus format, each yielding utterances, and the synthetic corpora."""

@@ -1,0 +1,1 @@
+"""Record shards, sequence layouts, packing and Grain streams."""

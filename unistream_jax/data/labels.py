@@ -1,0 +1,41 @@
+"""What is known about a stored utterance without reading its audio."""
+
+import json
+from dataclasses import dataclass
+from typing import Self
+
+from unistream_jax.audio.timebase import SAMPLE_RATE, frame_count
+from unistream_jax.corpora.utterance import Word
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    """`words` is None for audio with no transcript, and empty for audio with no speech."""
+
+    id: str
+    speaker: str
+    samples: int
+    words: tuple[Word, ...] | None
+
+    @property
+    def seconds(self) -> float:
+        return self.samples / SAMPLE_RATE
+
+    @property
+    def frames(self) -> int:
+        return frame_count(self.samples)
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.text for word in self.words or ())
+
+    def to_bytes(self) -> bytes:
+        words = self.words and [[w.text, round(w.start, 5), round(w.end, 5)] for w in self.words]
+        fields = {"id": self.id, "speaker": self.speaker, "samples": self.samples, "words": words}
+        return json.dumps(fields).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        fields = json.loads(data)
+        words = None if fields["words"] is None else tuple(Word(*w) for w in fields["words"])
+        return cls(fields["id"], fields["speaker"], fields["samples"], words)

@@ -1,0 +1,24 @@
+"""The error that users can fix themselves."""
+
+import importlib
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """Bad input or settings. The message is one line that names the file and the cause."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the '{extra}' extra ({error}); "
+            f"install the project again with it, as in: pip install '.[{extra}]'"
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to fit in a one-line message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""Word times from a recogniser's output."""

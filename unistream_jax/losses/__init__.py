@@ -1,0 +1,1 @@
+"""Losses: pure functions of arrays that return a sum and a weight."""

@@ -1,0 +1,1 @@
+"""Configs, modules and presets."""

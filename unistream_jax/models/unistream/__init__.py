@@ -1,0 +1,1 @@
+"""Uni-Stream: one causal transformer with a text head and a diffusion head."""

@@ -1,0 +1,1 @@
+"""Stages: data, model and losses put together."""

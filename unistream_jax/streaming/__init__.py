@@ -1,0 +1,1 @@
+"""Jitted decode steps and the sessions over them."""

@@ -1,0 +1,88 @@
+"""Byte-level BPE, applied word by word so that a word has the same tokens wherever it stands."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from unistream_jax.errors import UserError, first_line
+
+# A corpus with no more distinct words than this cannot teach how a new word sounds.
+CLOSED_VOCABULARY_WORDS = 500
+
+
+def _plain_speech() -> normalizers.Normalizer:
+    """Lower case, without the punctuation that nobody says. Keeps the word's leading space."""
+    return normalizers.Sequence(
+        [
+            normalizers.NFKC(),
+            normalizers.Lowercase(),
+            normalizers.Replace(Regex(r"\p{Cf}"), ""),
+            normalizers.Replace("\u2019", "'"),
+            normalizers.Replace(Regex(r"(?<!\w)'|'(?!\w)|[^\P{P}'&%@#]"), " "),
+            normalizers.Replace(Regex(r"\s+"), " "),
+            normalizers.Strip(left=False, right=True),
+        ]
+    )
+
+
+class TextTokenizer:
+    """Words to token ids and back. `vocabulary` lists every word of a closed-vocabulary model."""
+
+    def __init__(self, bpe: Tokenizer, vocabulary: Iterable[str] | None = None) -> None:
+        self._bpe = bpe
+        self.vocabulary = None if vocabulary is None else frozenset(vocabulary)
+        self.encode_word = functools.lru_cache(maxsize=1 << 16)(self._encode_word)
+
+    @classmethod
+    def train(cls, words: Sequence[str], max_size: int) -> Self:
+        normalizer = _plain_speech()
+        bpe = Tokenizer(models.BPE())
+        bpe.normalizer = normalizer
+        bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        bpe.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=max_size,
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        bpe.train_from_iterator((" " + word for word in words), trainer)
+        distinct = {part for word in set(words) for part in normalizer.normalize_str(word).split()}
+        return cls(bpe, distinct if len(distinct) <= CLOSED_VOCABULARY_WORDS else None)
+
+    @classmethod
+    def open(cls, path: Path, vocabulary: Iterable[str] | None = None) -> Self:
+        try:
+            return cls(Tokenizer.from_file(str(path)), vocabulary)
+        except Exception as error:  # The library raises no narrower type.
+            raise UserError(f"{path}: not a tokenizer file ({first_line(error)})") from None
+
+    def save(self, path: Path) -> None:
+        self._bpe.save(str(path))
+
+    @property
+    def size(self) -> int:
+        return self._bpe.get_vocab_size()
+
+    def _encode_word(self, word: str) -> tuple[int, ...]:
+        return tuple(self._bpe.encode(" " + word, add_special_tokens=False).ids)
+
+    def decode_words(self, tokens: Sequence[int]) -> list[str]:
+        return self._bpe.decode(list(tokens)).split()
+
+    def spoken_words(self, words: Iterable[str]) -> list[str]:
+        """The words as the model reads them: "Well-known," may become "well" and "known"."""
+        return [part for word in words for part in self.decode_words(self.encode_word(word))]
+
+    def check_vocabulary(self, words: Iterable[str]) -> None:
+        """Refuses words that a closed-vocabulary model has never heard."""
+        if self.vocabulary is None:
+            return
+        unknown = [w for w in dict.fromkeys(self.spoken_words(words)) if w not in self.vocabulary]
+        if unknown:
+            raise UserError(
+                f"this model cannot say {', '.join(map(repr, unknown[:10]))}; it knows only these "
+                f"{len(self.vocabulary)} words: {' '.join(sorted(self.vocabulary))}"
+            )
