@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from unistream_jax.errors import UserError
+from unistream_jax.errors import CutOffWarning, UserError
 
 if TYPE_CHECKING:
     from os import PathLike
 
     from unistream_jax.streaming.model import StreamingModel
 
-__all__ = ["UserError", "load"]
+__all__ = ["CutOffWarning", "UserError", "load"]
 
 
 def load(folder: str | PathLike[str]) -> StreamingModel:

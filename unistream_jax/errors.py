@@ -1,4 +1,4 @@
-"""The error that users can fix themselves."""
+"""The error that users can fix themselves, and the one warning."""
 
 import importlib
 from types import ModuleType
@@ -6,6 +6,10 @@ from types import ModuleType
 
 class UserError(ValueError):
     """Bad input or settings. The message is one line that names the file and the cause."""
+
+
+class CutOffWarning(UserWarning):
+    """The model did not end a block by itself, so the session ended it."""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -35,7 +35,9 @@ def progress_bar(name: str, total: int | None) -> Iterator[Callable[[int, str], 
         TextColumn("{task.fields[note]}", markup=False),
     )
     last_line = time.monotonic()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task(name, total=total, note="")
 
         def update(done: int, note: str) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 import io
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import soundfile
@@ -54,6 +56,24 @@ def stream_audio(path: Path, max_seconds: float = math.inf) -> Iterator[Samples]
 def read_audio(path: Path, max_seconds: float = math.inf) -> Samples:
     """A whole file as 24 kHz mono."""
     return np.concatenate(list(stream_audio(path, max_seconds)))
+
+
+def stream_pcm(stream: BinaryIO) -> Iterator[Samples]:
+    """Raw 16-bit little-endian mono samples, as soon as they arrive."""
+    pending, first = b"", True
+    while data := os.read(stream.fileno(), 1 << 16):
+        if first and data.startswith((b"RIFF", b"fLaC", b"OggS", b"ID3")):
+            raise UserError("standard input: takes raw PCM; pass an audio file by its name")
+        pending, first = pending + data, False
+        whole = len(pending) // 2
+        yield to_mono(np.frombuffer(pending, "<i2", whole))
+        pending = pending[2 * whole :]
+    if first:
+        raise UserError("standard input: is empty")
+
+
+def pcm_bytes(samples: Samples) -> bytes:
+    return (samples * 32767).round().astype("<i2").tobytes()
 
 
 @contextlib.contextmanager

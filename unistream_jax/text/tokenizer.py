@@ -72,6 +72,9 @@ class TextTokenizer:
     def decode_words(self, tokens: Sequence[int]) -> list[str]:
         return self._bpe.decode(list(tokens)).split()
 
+    def starts_word(self, token: int) -> bool:
+        return self._bpe.decode([token])[:1].isspace()
+
     def spoken_words(self, words: Iterable[str]) -> list[str]:
         """The words as the model reads them: "Well-known," may become "well" and "known"."""
         return [part for word in words for part in self.decode_words(self.encode_word(word))]

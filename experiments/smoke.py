@@ -1,0 +1,65 @@
+"""Every Uni-Stream stage at toy size, on hummed words. It downloads nothing.
+
+unistream train experiments/smoke.py --workdir runs/smoke
+"""
+
+from unistream_jax.data.asr_layout import AsrLayout
+from unistream_jax.data.augment import Augmentation
+from unistream_jax.data.tasks import AsrTask, Source, TtsTask
+from unistream_jax.data.tts_layouts import TimeAlignedLayout
+from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
+from unistream_jax.models.unistream.config import Sampling
+from unistream_jax.models.unistream.objective import DiffusionTraining
+from unistream_jax.models.unistream.presets import PRESETS
+from unistream_jax.recipes.corpus_stages import HumCorpusStage
+from unistream_jax.recipes.experiment import Experiment
+from unistream_jax.recipes.latents_stage import LatentsStage
+from unistream_jax.recipes.tokenizer_stage import TokenizerStage
+from unistream_jax.recipes.two_stage import two_stages
+from unistream_jax.train.config import Training
+
+
+def training(steps: int) -> Training:
+    return Training(steps, learning_rate=6e-3, warmup_share=0.05, checkpoint_every=100)
+
+
+def experiment() -> Experiment:
+    varied = Augmentation(gain_db=15, noise=0.2, reorder=1.0, pause=0.05, speechless=0.05)
+    tokenizer = SpectralConfig(
+        encoder_blocks=0,
+        decoder_blocks=0,
+        fine_width=32,
+        fine_blocks=0,
+        coarse_width=64,
+        coarse_blocks=1,
+        phase_rounds=8,
+    )
+    stages = two_stages(
+        PRESETS["toy"],
+        AsrTask(sources=(Source("asr_latents"),), rows=8, row_length=64, layout=AsrLayout(window=20)),
+        TtsTask(
+            sources=(Source("tts_latents"),),
+            rows=8,
+            row_length=64,
+            layout=TimeAlignedLayout(voice_frames=4, window=20),
+        ),
+        tts_training=training(400),
+        asr_training=training(300),
+        unified_training=training(400),
+        variant="both_teachers",
+        diffusion=DiffusionTraining(draws=1, skew=2.0),
+        sampling=Sampling(steps=2, text_guidance=1.5, voice_guidance=1.5, temperature=0.0),
+    )
+    return Experiment(
+        (
+            HumCorpusStage(utterances=200),
+            TokenizerStage(
+                model=tokenizer, training=training(100), rows=8, semantic_augmentation=varied
+            ),
+            LatentsStage(
+                name="tts_latents", normalize_loudness=True, views=4, augmentation=Augmentation()
+            ),
+            LatentsStage(name="asr_latents", normalize_loudness=False, views=8, augmentation=varied),
+            *stages,
+        )
+    )

@@ -1,0 +1,62 @@
+"""The `unistream` command."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import tyro
+
+from unistream_jax.cli.evaluate import EvalAsr, EvalTts
+from unistream_jax.cli.prepare import Prepare
+from unistream_jax.cli.quickstart import Quickstart
+from unistream_jax.cli.speak import Speak
+from unistream_jax.cli.train import Train
+from unistream_jax.cli.transcribe import Transcribe
+from unistream_jax.errors import CutOffWarning, UserError
+
+# Commands import their work inside `run`, so that help and usage errors do not wait for JAX.
+COMMANDS: dict[str, Any] = {
+    "quickstart": Quickstart,
+    "prepare": Prepare,
+    "train": Train,
+    "transcribe": Transcribe,
+    "speak": Speak,
+    "eval asr": EvalAsr,
+    "eval tts": EvalTts,
+}
+
+
+def _usage() -> str:
+    lines = [f"  {name:<12}{command.__doc__.splitlines()[0]}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: unistream COMMAND [--help]", "", *lines])
+
+
+def _run(arguments: list[str]) -> int:
+    for name, command in COMMANDS.items():
+        if arguments[: len(name.split())] == name.split():
+            rest = arguments[len(name.split()) :]
+            return tyro.cli(command, args=rest, prog=f"unistream {name}").run() or 0
+    if not arguments or {"-h", "--help"} & set(arguments):
+        print(_usage())
+        return 0
+    raise UserError(f"no command '{arguments[0]}'; choose from {', '.join(COMMANDS)}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with warnings.catch_warnings(category=CutOffWarning, action="always"):
+            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            return _run(list(sys.argv[1:] if arguments is None else arguments))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except BrokenPipeError:  # The reader has what it wanted, as after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        print(f"error: {cause}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 1

@@ -1,0 +1,125 @@
+"""Augmentation of mel magnitudes that keeps word times right."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from unistream_jax.audio.mel import MEL_BINS, MEL_RATE, MELS_PER_FRAME
+from unistream_jax.corpora.utterance import Word
+from unistream_jax.schema import require_range
+
+Mel = Float[np.ndarray, "mels bins"]
+
+
+class Clip(NamedTuple):
+    """Mel magnitudes and the words in them; None where there is no transcript."""
+
+    mel: Mel
+    words: tuple[Word, ...] | None
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Every clip is also delayed by part of a frame, which gives it new latents at no cost."""
+
+    tempo: float = 0.0  # Up to this share faster or slower.
+    warp: float = 0.0  # Up to this share of shift along the mel axis, like another vocal tract.
+    gain_db: float = 0.0  # Up to this much louder or quieter.
+    colour_db: float = 0.0  # The spread of a smooth random equaliser.
+    noise: float = 0.0  # The chance of background noise.
+    low_pass: float = 0.0  # The chance of losing the top of the band, as at a lower sample rate.
+    masks: int = 0  # This many bands and moments are blurred out.
+    reorder: float = 0.0  # The chance that words are drawn anew from the clip's own.
+    pause: float = 0.0  # The chance of a pause at each word boundary.
+    speechless: float = 0.0  # The chance that only the background is left.
+    jitter_seconds: float = 0.0  # Up to this much error in each word's end.
+
+    def __post_init__(self) -> None:
+        require_range(self, 0, 0.5, "tempo", "warp", "jitter_seconds")
+        require_range(self, 0, 1, "noise", "low_pass", "reorder", "pause", "speechless")
+        require_range(self, 0, 100, "gain_db", "colour_db", "masks")
+
+    def __call__(self, clip: Clip, rng: np.random.Generator) -> Clip:
+        if clip.words and (self.reorder or self.pause):
+            clip = self._splice(clip.mel, clip.words, rng)
+        if rng.random() < self.speechless:
+            clip = Clip(np.zeros((rng.integers(1, 6 * int(MEL_RATE)), MEL_BINS), np.float32), ())
+        mel, words = self._retime(clip, rng)
+        if self.warp:
+            mel = mel @ _warp_matrix(rng.uniform(-self.warp, self.warp, 3))
+        if rng.random() < self.noise:
+            mel = np.hypot(mel, _background(len(mel), float(mel.max()), rng))
+        decibels = rng.uniform(-self.gain_db, self.gain_db) + self.colour_db * _smooth_curve(rng)
+        if rng.random() < self.low_pass:
+            decibels -= 12 * np.maximum(np.arange(MEL_BINS) - rng.uniform(50, 78), 0)
+        mel = mel * (10 ** (decibels / 20)).astype(np.float32)
+        for _ in range(self.masks):
+            low, start = rng.integers(MEL_BINS), rng.integers(len(mel))
+            band = mel[:, low : low + rng.integers(1, 10)]
+            band[:] = band.mean(axis=1, keepdims=True) * rng.uniform(0, 1)
+            mel[start : start + rng.integers(5)] = mel[start]
+        return Clip(mel, words)
+
+    def _splice(self, mel: Mel, words: tuple[Word, ...], rng: np.random.Generator) -> Clip:
+        """Cuts between words; the silence before the first and after the last stays in place."""
+        middles = [(a.end + b.start) / 2 for a, b in zip(words, words[1:], strict=False)]
+        # A mel frame looks back, so a sound shows about one frame late.
+        times = (words[0].start, *middles, words[-1].end)
+        cuts = [min(round(time * MEL_RATE) + 1, len(mel)) for time in times]
+        order = np.arange(len(words))
+        if rng.random() < self.reorder:
+            order = rng.integers(len(words), size=len(words))
+        quiet = mel[np.argsort(mel.sum(axis=1))[:4]] * (rng.random() < 0.7)
+        pieces, moved = [mel[: cuts[0]]], []
+        for index in [*order, None]:
+            if rng.random() < self.pause:
+                length = int(MEL_RATE * min(rng.exponential(0.6), 3))
+                pieces.append(quiet[rng.integers(len(quiet), size=length)])
+            if index is not None:
+                shift = (sum(map(len, pieces)) - cuts[index]) / MEL_RATE
+                word = words[index]
+                moved.append(Word(word.text, word.start + shift, word.end + shift))
+                pieces.append(mel[cuts[index] : cuts[index + 1]])
+        return Clip(np.concatenate([*pieces, mel[cuts[-1] :], quiet[:1]]), tuple(moved))
+
+    def _retime(self, clip: Clip, rng: np.random.Generator) -> Clip:
+        """Changes the tempo, delays by part of a frame and pads to whole frames."""
+        speed, delay = 1 + rng.uniform(-self.tempo, self.tempo), int(rng.integers(MELS_PER_FRAME))
+        source = np.arange(0, len(clip.mel) - 0.5, speed).round().astype(int)
+        length = delay + len(source)
+        mel = np.zeros((length + -length % MELS_PER_FRAME, MEL_BINS), np.float32)
+        mel[delay:length] = clip.mel[source]
+        if clip.words is None:
+            return Clip(mel, None)
+        words, offset, end = [], delay / MEL_RATE, 0.0
+        for word in clip.words:
+            error = rng.uniform(-self.jitter_seconds, self.jitter_seconds)
+            end = max(end, word.end / speed + offset + error)
+            words.append(replace(word, start=min(word.start / speed + offset, end), end=end))
+        return Clip(mel, tuple(words))
+
+
+def _smooth_curve(rng: np.random.Generator) -> Float[np.ndarray, " bins"]:
+    return np.interp(np.arange(MEL_BINS), np.linspace(0, MEL_BINS - 1, 6), rng.normal(size=6))
+
+
+def _warp_matrix(shifts: Float[np.ndarray, " 3"]) -> Float[np.ndarray, "bins bins"]:
+    bins = np.arange(MEL_BINS)
+    stretch = 1 + np.interp(bins, [0, MEL_BINS / 2, MEL_BINS], (shifts + 2 * shifts[0]) / 3)
+    source = np.minimum(bins * stretch, MEL_BINS - 1)
+    return np.maximum(1 - np.abs(bins[:, None] - source), 0).astype(np.float32)
+
+
+def _background(length: int, peak: float, rng: np.random.Generator) -> Mel:
+    """Hiss of any colour, sometimes with a steady hum; 30 to 70 dB under the speech's peak."""
+    level = (peak or 0.3) * 10 ** rng.uniform(-3.5, -1.5)
+    tilt = rng.uniform(-2, 0.3) * np.linspace(0, 1, MEL_BINS) + 0.2 * _smooth_curve(rng)
+    spread = np.linspace(1.4, 0.5, MEL_BINS)  # Narrow bands average less, so they flicker more.
+    flicker = 1 + spread * (rng.random((length, MEL_BINS), np.float32) - 0.5)
+    noise = level * 10**tilt * flicker
+    if rng.random() < 0.25:
+        noise *= 10 ** rng.uniform(-3, 0)
+        noise[:, :8] += level * 10 ** rng.uniform(0, 1.5) * rng.random(8) ** (1 + np.arange(8))
+    return noise.astype(np.float32)

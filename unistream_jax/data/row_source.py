@@ -1,0 +1,143 @@
+"""One split's latents as packed rows, planned up front so that a row is an index."""
+
+import math
+import zlib
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from unistream_jax.audio.timebase import FRAME_RATE, frames_until
+from unistream_jax.data.markers import Markers
+from unistream_jax.data.packing import plan_rows
+from unistream_jax.data.rows import (
+    ACOUSTIC_DIM,
+    SEMANTIC_DIM,
+    Example,
+    Rows,
+    RowShape,
+    pack_row,
+)
+from unistream_jax.data.sequence import Interleaved, Rejected
+from unistream_jax.data.shards import Split
+from unistream_jax.data.tasks import AsrTask, TtsTask
+from unistream_jax.text.tokenizer import TextTokenizer
+
+
+def encode_latents(latents: Float[np.ndarray, "frames features"]) -> bytes:
+    return latents.astype("<f2").tobytes()
+
+
+def read_latents(split: Split, index: int) -> Float[np.ndarray, "frames features"]:
+    stored = np.frombuffer(split.read("latents", index), "<f2")
+    return stored.reshape(-1, ACOUSTIC_DIM + SEMANTIC_DIM)
+
+
+class _Draw(NamedTuple):
+    """An utterance with its random conditions."""
+
+    utterance: int
+    voice: int = 0
+    voice_frames: int = 0
+    with_text: bool = True
+
+
+class RowSource:
+    """`rejections` counts, by reason, the utterances that the layout cannot use.
+
+    A split with fewer than `min_draws` utterances is planned several times over, so that each
+    utterance meets several voice prompts and guidance conditions.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        task: AsrTask | TtsTask,
+        text: TextTokenizer,
+        markers: Markers,
+        seed: int,
+        min_draws: int = 0,
+    ) -> None:
+        self.split, self._task, self._text, self._markers = split, task, text, markers
+        name = f"{split.folder.parent.name}/{split.name}/{type(task).__name__}"
+        self._first_id = zlib.crc32(name.encode())
+        rng = np.random.default_rng([seed, self._first_id])
+        self._by_speaker: dict[str, list[int]] = defaultdict(list)
+        for index, label in enumerate(split.labels):
+            if label.words != ():
+                self._by_speaker[label.speaker].append(index)
+
+        self.rejections: Counter[str] = Counter()
+        self._draws: list[_Draw] = []
+        needs = []
+        for attempt in range(len(split) * max(1, math.ceil(min_draws / len(split)))):
+            draw = self._draw(attempt % len(split), rng)
+            try:
+                needs.append(self._needs(draw))
+                self._draws.append(draw)
+            except Rejected as reason:
+                if attempt < len(split):
+                    self.rejections[str(reason)] += 1
+        self._rows = plan_rows([need.length for need in needs], task.row_length, rng)
+        table = np.array(needs)
+        used = np.array([table[row].sum(axis=0) for row in self._rows] or [(0, 0, 0)])
+        self.shape = RowShape(task.row_length, *map(int, used.max(axis=0)[1:]))
+        self.padding = 1 - float(used[:, 0].mean()) / task.row_length
+        frames = sum(split.labels[draw.utterance].frames for draw in self._draws)
+        self.seconds_per_row = frames / FRAME_RATE / max(len(self), 1)
+        self.seconds = frames / FRAME_RATE / max(1, math.ceil(min_draws / len(split)))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _draw(self, index: int, rng: np.random.Generator) -> _Draw:
+        task, labels = self._task, self.split.labels
+        if isinstance(task, AsrTask):
+            return _Draw(index)
+        chance = rng.random()
+        if chance < task.without_voice_and_text + task.without_voice:
+            return _Draw(index, with_text=chance >= task.without_voice_and_text)
+        same_speaker = self._by_speaker[labels[index].speaker]
+        for _ in range(16 if same_speaker else 0):
+            other = same_speaker[rng.integers(len(same_speaker))]
+            if labels[other].id != labels[index].id:  # Its own audio would give the words away.
+                longest = task.layout.voice_frames
+                frames = int(rng.integers(math.ceil(longest / 4), longest + 1))
+                return _Draw(index, other, min(frames, labels[other].frames))
+        return _Draw(index)
+
+    def _sequence(self, draw: _Draw) -> Interleaved:
+        label = self.split.labels[draw.utterance]
+        if label.words is None:
+            raise Rejected("no transcript")
+        frames = label.frames
+        spoken = [(ids, w.end) for w in label.words if (ids := self._text.encode_word(w.text))]
+        words = [ids for ids, _ in spoken]
+        ends = [frames_until(end, frames) for _, end in spoken]
+        if isinstance(self._task, AsrTask):
+            return self._task.layout.build(self._markers, words, ends, frames)
+        return self._task.layout.build(
+            self._markers, words, ends, frames, draw.voice_frames, draw.with_text
+        )
+
+    def _needs(self, draw: _Draw) -> RowShape:
+        sequence = self._sequence(draw)
+        if len(sequence) > self._task.row_length:
+            raise Rejected(f"longer than a row of {self._task.row_length}")
+        return RowShape.needed(sequence, isinstance(self._task, TtsTask))
+
+    def examples(self, row: int) -> list[Example]:
+        examples = []
+        for index in self._rows[row]:
+            draw = self._draws[index]
+            voice = None
+            if draw.voice_frames:
+                voice = read_latents(self.split, draw.voice)[: draw.voice_frames]
+            speech = read_latents(self.split, draw.utterance)
+            identifier = (self._first_id + index) % 2**32
+            examples.append(Example(identifier, self._sequence(draw), speech, voice))
+        return examples
+
+    def row(self, row: int, shape: RowShape) -> Rows:
+        return pack_row(self.examples(row), shape)

@@ -1,0 +1,102 @@
+"""Packed rows: the arrays that a training step sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt32
+
+from unistream_jax.data.sequence import NO_TARGET, Interleaved, Kind
+
+ACOUSTIC_DIM, SEMANTIC_DIM = 64, 128
+
+
+class Rows(NamedTuple):
+    """Sequences of one task, side by side. Supervised slots are listed, so only they cost logits."""
+
+    tokens: Int[Any, "*rows length"]
+    kinds: Int[Any, "*rows length"]
+    acoustic: Float[Any, "*rows length acoustic"]  # The posterior's mean.
+    semantic: Float[Any, "*rows length semantic"]
+    segments: Int[Any, "*rows length"]  # 1, 2, ... for a row's sequences; 0 for padding.
+    positions: Int[Any, "*rows length"]
+    prefix: Int[Any, "*rows length"]
+    examples: UInt32[Any, "*rows length"]  # Keys the noise, wherever the sequence is packed.
+    target_slots: Int[Any, "*rows targets"]
+    targets: Int[Any, "*rows targets"]
+    target_mask: Bool[Any, "*rows targets"]
+    frame_slots: Int[Any, "*rows frames"]  # Frames that the diffusion head must predict.
+    frame_mask: Bool[Any, "*rows frames"]
+
+
+class RowShape(NamedTuple):
+    """How many positions, supervised tokens and predicted frames a row can hold."""
+
+    length: int
+    targets: int
+    frames: int
+
+    @classmethod
+    def needed(cls, sequence: Interleaved, predicts_frames: bool) -> "RowShape":
+        targets = len(sequence) - sequence.targets.count(NO_TARGET)
+        return cls(len(sequence), targets, predicts_frames * sequence.kinds.count(Kind.SPEECH))
+
+
+@dataclass(frozen=True)
+class Example:
+    """A sequence with its frames, each an acoustic latent followed by a semantic feature."""
+
+    id: int
+    sequence: Interleaved
+    speech: Float[np.ndarray, "frames features"]
+    voice: Float[np.ndarray, "voice_frames features"] | None = None
+
+
+def pack_row(examples: Sequence[Example], shape: RowShape) -> Rows:
+    """One row, without a leading axis. With `shape.frames` 0, no frame is predicted."""
+    tokens, kinds, segments, positions, prefix = np.zeros((5, shape.length), np.int32)
+    ids = np.zeros(shape.length, np.uint32)
+    targets = np.full(shape.length, NO_TARGET, np.int32)
+    features = np.zeros((shape.length, ACOUSTIC_DIM + SEMANTIC_DIM), np.float32)
+    start = 0
+    for segment, example in enumerate(examples, start=1):
+        sequence = example.sequence
+        span = slice(start, start + len(sequence))
+        tokens[span], kinds[span], targets[span] = sequence.tokens, sequence.kinds, sequence.targets
+        segments[span], prefix[span], ids[span] = segment, sequence.prefix, example.id
+        positions[span] = np.arange(len(sequence))
+        features[span][kinds[span] == Kind.SPEECH] = example.speech
+        if example.voice is not None:
+            features[span][kinds[span] == Kind.VOICE] = example.voice
+        start = span.stop
+    target_slots, target_mask = _listed(targets != NO_TARGET, shape.targets)
+    frame_slots, frame_mask = _listed((kinds == Kind.SPEECH) & (shape.frames > 0), shape.frames)
+    return Rows(
+        tokens=tokens,
+        kinds=kinds,
+        acoustic=features[:, :ACOUSTIC_DIM],
+        semantic=features[:, ACOUSTIC_DIM:],
+        segments=segments,
+        positions=positions,
+        prefix=prefix,
+        examples=ids,
+        target_slots=target_slots,
+        targets=np.where(target_mask, targets[target_slots], 0),
+        target_mask=target_mask,
+        frame_slots=frame_slots,
+        frame_mask=frame_mask,
+    )
+
+
+def _listed(
+    chosen: Bool[np.ndarray, " length"], capacity: int
+) -> tuple[Int[np.ndarray, " capacity"], Bool[np.ndarray, " capacity"]]:
+    found = np.flatnonzero(chosen)
+    slots = np.zeros(capacity, np.int32)
+    slots[: len(found)] = found
+    return slots, np.arange(capacity) < len(found)
+
+
+def stack_rows(rows: Sequence[Rows]) -> Rows:
+    return Rows(*map(np.stack, zip(*rows, strict=True)))

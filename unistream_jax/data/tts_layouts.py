@@ -1,0 +1,154 @@
+"""Streaming TTS: a voice prompt, then blocks of text, each followed by its speech."""
+
+import abc
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from unistream_jax.data.markers import Markers
+from unistream_jax.data.sequence import Interleaved, Kind, Rejected
+from unistream_jax.schema import require_positive, require_range
+
+PendingWords = deque[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Text to read before the next speech. `frames` is None where the model decides the length."""
+
+    text: list[int]
+    frames: int | None
+    last: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TtsLayout(abc.ABC):
+    voice_frames: int = 75  # The longest voice prompt; a longer one is cut.
+    window: int = 2048
+
+    @abc.abstractmethod
+    def take_block(self, markers: Markers, words: PendingWords, closed: bool) -> Block | None:
+        """Removes the next block's text from `words`, or returns None to wait for more."""
+
+    @abc.abstractmethod
+    def frame_limit(self, tokens_read: int, frames_spoken: int) -> int:
+        """When to cut off a block that the model does not end by itself."""
+
+    @abc.abstractmethod
+    def _block_frames(self, blocks: list[Block], ends: Sequence[int], frames: int) -> list[int]:
+        """How an utterance's frames are shared among its blocks."""
+
+    def prefix(self, markers: Markers, voice_frames: int) -> Interleaved:
+        out = Interleaved().add([markers.tts_task])
+        if voice_frames:
+            out.add([markers.speech_start]).add([markers.frame] * voice_frames, Kind.VOICE)
+            out.add([markers.speech_end])
+        out.prefix = len(out)
+        return out
+
+    def open_block(
+        self, out: Interleaved, markers: Markers, block: Block, with_text: bool
+    ) -> Interleaved:
+        """Everything that the model reads before it speaks; `speech_end` follows the frames."""
+        return out.add([*(block.text if with_text else ()), markers.speech_start])
+
+    def build(
+        self,
+        markers: Markers,
+        words: Sequence[Sequence[int]],
+        ends: Sequence[int],
+        frames: int,
+        voice_frames: int = 0,
+        with_text: bool = True,
+    ) -> Interleaved:
+        """`ends[i]` is the number of frames that must be spoken to say all of word `i`."""
+        if not words:
+            raise Rejected("no words")
+        pending = deque(words)
+        blocks: list[Block] = []
+        while not (blocks and blocks[-1].last):
+            block = self.take_block(markers, pending, closed=True)
+            assert block is not None
+            blocks.append(block)
+        out = self.prefix(markers, voice_frames)
+        for block, count in zip(blocks, self._block_frames(blocks, ends, frames), strict=True):
+            decides = with_text and block.frames is None  # Without text nobody can know the end.
+            self.open_block(out, markers, block, with_text)
+            out.add([markers.frame] * count, Kind.SPEECH, supervised=decides)
+            out.add([markers.speech_end], supervised=decides)
+        return out
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeAlignedLayout(_TtsLayout):
+    """A block speaks `words` words and shows `lookahead` more, which return in the next block."""
+
+    kind: Literal["time_aligned"] = "time_aligned"
+    words: int = 2
+    lookahead: int = 2
+    max_block_frames: int = 32
+
+    def __post_init__(self) -> None:
+        require_positive(self, "words", "max_block_frames", "voice_frames", "window")
+        require_range(self, 0, 1024, "lookahead")
+
+    def take_block(self, markers: Markers, words: PendingWords, closed: bool) -> Block | None:
+        if len(words) < (1 if closed else self.words + self.lookahead):
+            return None
+        text = [token for _ in range(min(self.words, len(words))) for token in words.popleft()]
+        ahead = [token for word in itertools.islice(words, self.lookahead) for token in word]
+        return Block([*text, markers.lookahead, *ahead], None, last=closed and not words)
+
+    def frame_limit(self, tokens_read: int, frames_spoken: int) -> int:
+        return self.max_block_frames
+
+    def _block_frames(self, blocks: list[Block], ends: Sequence[int], frames: int) -> list[int]:
+        if frames < len(blocks):
+            raise Rejected("fewer frames than blocks")
+        cuts = [0]
+        for index in range(1, len(blocks)):  # A pause joins the next block; each gets a frame.
+            latest = frames - (len(blocks) - index)
+            cuts.append(min(max(ends[index * self.words - 1], cuts[-1] + 1), latest))
+        counts = [end - start for start, end in itertools.pairwise([*cuts, frames])]
+        if max(counts) > self.max_block_frames:
+            raise Rejected(f"a block has over {self.max_block_frames} frames")
+        return counts
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedRatioLayout(_TtsLayout):
+    """`tokens` tokens, then `frames` frames. When the text has ended, speech runs to its end."""
+
+    kind: Literal["fixed_ratio"] = "fixed_ratio"
+    tokens: int = 5
+    frames: int = 6
+    max_frames_per_token: int = 8
+
+    def __post_init__(self) -> None:
+        require_positive(self, "tokens", "frames", "max_frames_per_token", "voice_frames", "window")
+
+    def take_block(self, markers: Markers, words: PendingWords, closed: bool) -> Block | None:
+        text: list[int] = []
+        while words and len(text) < self.tokens:
+            text += words.popleft()
+        if len(text) >= self.tokens:
+            words.appendleft(text[self.tokens :])
+            return Block(text[: self.tokens], self.frames, last=False)
+        if closed:
+            return Block([*text, markers.input_end], None, last=True)
+        words.append(text)
+        return None
+
+    def frame_limit(self, tokens_read: int, frames_spoken: int) -> int:
+        return max(self.max_frames_per_token * tokens_read - frames_spoken, 1)
+
+    def _block_frames(self, blocks: list[Block], ends: Sequence[int], frames: int) -> list[int]:
+        counts = [self.frames] * (len(blocks) - 1)
+        if frames <= sum(counts):
+            raise Rejected("the speech ends before its text")
+        return [*counts, frames - sum(counts)]
+
+
+TtsLayout = TimeAlignedLayout | FixedRatioLayout

@@ -1,0 +1,115 @@
+"""Grouped-query attention over a pinned prefix and a sliding window, with or without a cache."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Visibility(NamedTuple):
+    """What each query sees.
+
+    A query sees its sequence's prefix (the task token and the voice prompt) and its last `window`
+    positions. Towards the prefix its position stops growing once the window is full, so that an
+    endless stream never meets a distance that training did not.
+    """
+
+    mask: Bool[Array, "batch queries keys"]
+    positions: Int[Array, "batch queries"]
+    # Both are None where no query can be past its window.
+    capped_positions: Int[Array, "batch queries"] | None
+    prefix_keys: Bool[Array, "batch keys"] | None
+
+
+def _visibility(
+    queries: Int[Array, "batch queries"],
+    keys: Int[Array, "batch keys"],
+    prefix: Int[Array, "batch #queries"],
+    prefix_keys: Bool[Array, "batch keys"],
+    present: Bool[Array, "batch #queries keys"],
+    window: int,
+) -> Visibility:
+    distance = queries[:, :, None] - keys[:, None, :]
+    mask = present & (distance >= 0) & (prefix_keys[:, None, :] | (distance < window))
+    return Visibility(mask, queries, jnp.minimum(queries, prefix + window), prefix_keys)
+
+
+def packed_visibility(
+    positions: Int[Array, "batch length"],
+    segments: Int[Array, "batch length"],
+    prefix: Int[Array, "batch length"],
+    window: int,
+) -> Visibility:
+    """For rows that hold several sequences, told apart by `segments`."""
+    same = segments[:, :, None] == segments[:, None, :]
+    view = _visibility(positions, positions, prefix, positions < prefix, same, window)
+    if window >= positions.shape[1]:
+        return view._replace(capped_positions=None, prefix_keys=None)
+    return view
+
+
+class KVCache(NamedTuple):
+    """Bounded: the prefix keeps the first slots, and later positions share the rest as a ring."""
+
+    keys: Float[Array, "layers batch kv_heads slots depth"]
+    values: Float[Array, "layers batch kv_heads slots depth"]
+    stored: Int[Array, "batch slots"]  # The position in each slot, or -1.
+    length: Int[Array, " batch"]
+    prefix: Int[Array, " batch"]
+
+
+def reserve(
+    cache: KVCache, counts: Int[Array, " batch"], width: int, window: int
+) -> tuple[KVCache, Int[Array, "batch width"], Visibility]:
+    """Gives slots to each row's first `counts` of `width` inputs; the others get none."""
+    size = cache.stored.shape[1]
+    prefix = cache.prefix[:, None]
+    positions = cache.length[:, None] + jnp.arange(width)
+    ring = jnp.where(positions < prefix, positions, prefix + (positions - prefix) % (size - prefix))
+    slots = jnp.where(jnp.arange(width) < counts[:, None], ring, size)
+    stored = cache.stored.at[jnp.arange(len(slots))[:, None], slots].set(positions, mode="drop")
+    view = _visibility(positions, stored, prefix, stored < prefix, stored[:, None] >= 0, window)
+    return cache._replace(stored=stored, length=cache.length + counts), slots, view
+
+
+class Rotation(NamedTuple):
+    """Rotary position embedding, pairing each half of a head with the other."""
+
+    cos: Float[Array, "batch 1 length half"]
+    sin: Float[Array, "batch 1 length half"]
+
+    @classmethod
+    def at(cls, positions: Int[Array, "batch length"], depth: int, base: float) -> "Rotation":
+        frequencies = base ** (-jnp.arange(0, depth, 2, dtype=jnp.float32) / depth)
+        angles = positions[:, None, :, None] * frequencies
+        return cls(jnp.cos(angles), jnp.sin(angles))
+
+    def __call__(
+        self, x: Float[Array, "batch heads length depth"]
+    ) -> Float[Array, "batch heads length depth"]:
+        a, b = jnp.split(x, 2, axis=-1)
+        turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
+        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+
+def attend(
+    queries: Float[Array, "batch heads queries depth"],
+    prefix_queries: Float[Array, "batch heads queries depth"] | None,
+    keys: Float[Array, "batch kv_heads keys depth"],
+    values: Float[Array, "batch kv_heads keys depth"],
+    view: Visibility,
+) -> Float[Array, "batch heads queries depth"]:
+    """`prefix_queries` are the queries rotated to `view.capped_positions`."""
+    batch, _, length, depth = queries.shape
+
+    def score(q: Array) -> Array:
+        grouped = (q * depth**-0.5).reshape(batch, keys.shape[1], -1, depth)
+        return jnp.einsum("bhqd,bhkd->bhqk", grouped, keys, preferred_element_type=jnp.float32)
+
+    scores = score(queries)
+    if prefix_queries is not None and view.prefix_keys is not None:
+        scores = jnp.where(view.prefix_keys[:, None, None], score(prefix_queries), scores)
+    masked = jnp.where(view.mask[:, None], scores.reshape(batch, -1, length, keys.shape[2]), -1e30)
+    weights = jax.nn.softmax(masked).astype(values.dtype).reshape(scores.shape)
+    return jnp.einsum("bhqk,bhkd->bhqd", weights, values).reshape(queries.shape)

@@ -1,0 +1,90 @@
+"""Causal convolutions. Their past is the `stream` collection; offline is an empty collection."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from unistream_jax.layers.dense import Linear
+from unistream_jax.layers.norm import RMSNorm
+
+STREAM = "stream"
+
+
+def apply_streaming(
+    module: nn.Module, method: str | Callable, params: PyTree, state: PyTree, *inputs: Any
+) -> tuple[Any, PyTree]:
+    """Runs `module` on the next piece of a stream. The state `{}` starts a stream."""
+    variables = {"params": params, STREAM: state}
+    output, updated = module.apply(variables, *inputs, method=method, mutable=[STREAM])
+    return output, updated.get(STREAM, {})
+
+
+def empty_state(module: nn.Module, method: str, params: PyTree, *inputs: Any) -> PyTree:
+    """The state `{}` with its arrays filled in, so that a stream's first call needs no own shape."""
+    shapes = jax.eval_shape(
+        lambda *args: apply_streaming(module, method, args[0], {}, *args[1:])[1], params, *inputs
+    )
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+class WithPast(nn.Module):
+    """Puts the stream's previous `steps` inputs in front of these; zeros at its start."""
+
+    steps: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch time *width"]) -> Float[Array, "batch longer *width"]:
+        shape = (len(x), self.steps, *x.shape[2:])
+        past = self.variable(STREAM, "past", jnp.zeros, shape, x.dtype)
+        joined = jnp.concatenate([past.value, x], axis=1)
+        if not self.is_initializing():
+            past.value = joined[:, x.shape[1] :]
+        return joined
+
+
+class StridedConv(nn.Module):
+    """A dense convolution whose kernel spans `spans` strides."""
+
+    features: int
+    stride: int
+    spans: int = 2
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch out features"]:
+        steps = x.shape[1] // self.stride
+        strides = WithPast(self.spans - 1)(x.reshape(len(x), steps, -1))
+        windows = jnp.concatenate([strides[:, i : i + steps] for i in range(self.spans)], axis=-1)
+        return Linear(self.features, bias=True, name="linear")(windows)
+
+
+class DepthwiseConv(nn.Module):
+    """A sum of shifted products: on CPU, many times faster than `lax.conv` with its gradient."""
+
+    taps: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time width"]:
+        _, steps, width = x.shape
+        start = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
+        weights = self.param("taps", start, (self.taps, width)).astype(x.dtype)
+        bias = self.param("bias", nn.initializers.zeros, (width,)).astype(x.dtype)
+        joined = WithPast(self.taps - 1)(x)
+        return sum((joined[:, i : i + steps] * weights[i] for i in range(self.taps)), bias)
+
+
+class ConvBlock(nn.Module):
+    """A depthwise convolution over time, then a feed-forward layer; both residual."""
+
+    taps: int
+    expansion: int = 2
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time width"]:
+        width = x.shape[-1]
+        mixed = DepthwiseConv(self.taps, name="mixer")(x)
+        hidden = Linear(self.expansion * width, True, name="up_proj")(RMSNorm(1e-5)(mixed))
+        return x + Linear(width, True, zero=True, name="down_proj")(nn.relu(hidden))

@@ -1,0 +1,38 @@
+"""Losses that train a speech tokenizer."""
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from unistream_jax.losses.term import Term, masked_term
+
+
+def mel_reconstruction(
+    decoded: Float[Array, "*mels bins"],
+    original: Float[Array, "*mels bins"],
+    mask: Bool[Array, "*mels"],
+) -> Term:
+    """Mean absolute log-mel error."""
+    return masked_term(jnp.mean(jnp.abs(decoded.astype(jnp.float32) - original), axis=-1), mask)
+
+
+def latent_kl(mean: Float[Array, "*frames latent"], mask: Bool[Array, "*frames"]) -> Term:
+    """KL to a unit Gaussian per dimension, less the constant that a fixed variance adds."""
+    return masked_term(0.5 * jnp.mean(jnp.square(mean.astype(jnp.float32)), axis=-1), mask)
+
+
+def ctc_loss(
+    logits: Float[Array, "batch frames classes"],
+    labels: Int[Array, "batch tokens"],
+    counts: Int[Array, " batch"],
+    mask: Bool[Array, " batch"],
+) -> Term:
+    """Per frame; class 0 is the blank. Rows with more labels than frames can hold are left out."""
+    frames = logits.shape[1]
+    padding = jnp.arange(labels.shape[1]) >= counts[:, None]
+    repeats = jnp.sum((labels[:, 1:] == labels[:, :-1]) & ~padding[:, 1:], axis=1)
+    losses = optax.ctc_loss(
+        logits.astype(jnp.float32), jnp.zeros(logits.shape[:2]), labels, padding.astype(jnp.float32)
+    )
+    rows = masked_term(losses, mask & (counts + repeats <= frames))
+    return Term(rows.total, rows.weight * frames)

@@ -1,0 +1,70 @@
+"""The spectral tokenizer's training objective."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME
+from unistream_jax.data.mel_batches import LabelledMels
+from unistream_jax.data.rows import SEMANTIC_DIM
+from unistream_jax.layers.causal_conv import apply_streaming
+from unistream_jax.losses.speech_tokenizer import ctc_loss, latent_kl, mel_reconstruction
+from unistream_jax.losses.term import Term
+from unistream_jax.losses.tokens import asr_cross_entropy, token_errors
+from unistream_jax.models.speech_tokenizers.spectral import SpectralTokenizer
+
+
+class TokenizerBatch(NamedTuple):
+    """The VAE learns from lightly augmented rows; the semantic encoder from harder ones."""
+
+    log_mel: Float[Any, "rows mels bins"]
+    examples: Int[Any, " rows"]  # Keys each row's noise.
+    labelled: LabelledMels
+
+
+@dataclass(frozen=True)
+class SpectralObjective:
+    """Beside CTC, two frame-level heads use the word times. They make the features say when a word
+    ends, which the streaming layouts need, and they skip CTC's slow start. Heads are then dropped.
+    """
+
+    tokenizer: SpectralTokenizer
+    classes: int
+    dtype: Any = jnp.float32
+
+    def init(self, key: PRNGKeyArray) -> PyTree:
+        weights = self.tokenizer.init(key, jnp.zeros((1, MELS_PER_FRAME, MEL_BINS)))["params"]
+        heads = {name: jnp.zeros((SEMANTIC_DIM, self.classes)) for name in _HEADS}
+        return {"speech_tokenizer": weights, "heads": heads}
+
+    def __call__(
+        self, params: PyTree, constants: PyTree, batch: TokenizerBatch, key: PRNGKeyArray
+    ) -> dict[str, Term]:
+        def apply(method: str, x: Array) -> Array:
+            weights = params["speech_tokenizer"]
+            return apply_streaming(self.tokenizer, method, weights, {}, x.astype(self.dtype))[0]
+
+        def sample(mean: Array, example: Array) -> Array:
+            noise = jax.random.normal(jax.random.fold_in(key, example), (mean.size + 1,))
+            return mean + self.tokenizer.latent_noise * noise[0] * noise[1:].reshape(mean.shape)
+
+        mean = apply("acoustic_mean", batch.log_mel)
+        decoded = apply("decode_mel", jax.vmap(sample)(mean, batch.examples))
+        rows = batch.labelled
+        features = apply("semantic_features", rows.log_mel)
+        logits = {name: features @ params["heads"][name].astype(self.dtype) for name in _HEADS}
+        known = jnp.broadcast_to(rows.transcribed[:, None], rows.ended.shape)
+        return {
+            "mel": mel_reconstruction(decoded, batch.log_mel, jnp.ones(decoded.shape[:2], bool)),
+            "kl": latent_kl(mean, jnp.ones(mean.shape[:2], bool)),
+            "ctc": ctc_loss(logits["ctc"], rows.labels, rows.counts, rows.transcribed),
+            "speaking": asr_cross_entropy(logits["speaking"], rows.speaking, known),
+            "ended": asr_cross_entropy(logits["ended"], rows.ended, known),
+            "speaking_errors": token_errors(logits["speaking"], rows.speaking, known),
+        }
+
+
+_HEADS = ("ctc", "speaking", "ended")

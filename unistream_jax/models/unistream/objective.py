@@ -1,0 +1,148 @@
+"""Uni-Stream's training objective: supervised terms, and distillation from the specialists."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from unistream_jax.data.rows import ACOUSTIC_DIM, Rows
+from unistream_jax.layers.attention import packed_visibility
+from unistream_jax.losses.diffusion import diffusion_loss, velocity_distillation
+from unistream_jax.losses.term import Term, sum_over_chunks
+from unistream_jax.losses.tokens import (
+    asr_cross_entropy,
+    asr_distillation,
+    stop_cross_entropy,
+    stop_distillation,
+    token_errors,
+)
+from unistream_jax.models.unistream.diffusion import TIMES, add_noise
+from unistream_jax.models.unistream.model import UniStream
+from unistream_jax.schema import require_positive
+
+_LOGITS_PER_ROW_AND_CHUNK = 1 << 23
+
+
+@dataclass(frozen=True)
+class DiffusionTraining:
+    draws: int = 4  # Noise draws per frame.
+    skew: float = 1.0  # Times are 1000 * uniform^(1 / skew): above 1 favours high noise.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "draws", "skew")
+
+
+@dataclass(frozen=True)
+class UniStreamObjective:
+    """Maps a batch of `asr` and `tts` rows to named terms. Teachers are keyed by task too."""
+
+    model: UniStream
+    windows: Mapping[str, int]
+    latent_noise: float
+    diffusion: DiffusionTraining = DiffusionTraining()
+    teachers: Mapping[str, UniStream] = field(default_factory=dict)
+
+    def __call__(
+        self, params: PyTree, teacher_params: PyTree, batch: Mapping[str, Rows], key: PRNGKeyArray
+    ) -> dict[str, Term]:
+        student = self.model.with_params(params)
+        terms: dict[str, Term] = {}
+        for task, rows in batch.items():
+            teacher = self.teachers.get(task)
+            teacher = teacher and teacher.with_params(teacher_params[task])
+            task_terms = self.asr_terms if task == "asr" else self.tts_terms
+            terms |= task_terms(student, teacher, self.sample_latents(rows, key), key)
+        return terms
+
+    def sample_latents(self, rows: Rows, key: PRNGKeyArray) -> Rows:
+        """Replaces each posterior mean with a sample."""
+        key = jax.random.fold_in(key, 0)
+        spread = _noise(key, rows.examples, jnp.full_like(rows.positions, -1), (1,))
+        noise = _noise(key, rows.examples, rows.positions, (ACOUSTIC_DIM,))
+        return rows._replace(acoustic=rows.acoustic + self.latent_noise * spread * noise)
+
+    def asr_terms(
+        self, student: UniStream, teacher: UniStream | None, rows: Rows, key: PRNGKeyArray
+    ) -> dict[str, Term]:
+        def supervised_states(model: UniStream) -> Float[Array, "rows targets width"]:
+            return _take(hidden_states(model, rows, self.windows["asr"]), rows.target_slots)
+
+        def chunk_terms(chunk: PyTree) -> dict[str, Term]:
+            hidden, teacher_hidden, targets, mask = chunk
+            logits = student.text_logits(hidden)
+            terms = {
+                "asr_ce": asr_cross_entropy(logits, targets, mask),
+                "asr_token_errors": token_errors(logits, targets, mask),
+            }
+            if teacher:
+                teacher_logits = teacher.text_logits(teacher_hidden)
+                terms["asr_kd"] = asr_distillation(logits, teacher_logits, mask)
+            return terms
+
+        states = supervised_states(student), teacher and supervised_states(teacher)
+        size = max(1, _LOGITS_PER_ROW_AND_CHUNK // student.config.vocabulary)
+        return sum_over_chunks(chunk_terms, (*states, rows.targets, rows.target_mask), size)
+
+    def tts_terms(
+        self, student: UniStream, teacher: UniStream | None, rows: Rows, key: PRNGKeyArray
+    ) -> dict[str, Term]:
+        slots = rows.frame_slots
+        draws = _noise(
+            jax.random.fold_in(key, 1),
+            _take(rows.examples, slots),
+            _take(rows.positions, slots),
+            (self.diffusion.draws, ACOUSTIC_DIM + 1),
+        )
+        uniform = jax.scipy.special.ndtr(draws[..., -1]) ** (1 / self.diffusion.skew)
+        times = jnp.minimum(uniform * TIMES, TIMES - 1).astype(jnp.int32)
+        clean = student.scale_latents(_take(rows.acoustic, slots))[:, :, None]
+        noisy, target = add_noise(clean, draws[..., :-1], times, student.config.head.prediction)
+
+        def predict(model: UniStream) -> tuple[Array, Array]:
+            hidden = hidden_states(model, rows, self.windows["tts"])
+            # A frame is conditioned on the position before it; its own would show the answer.
+            condition = _take(hidden, jnp.maximum(slots - 1, 0))[:, :, None]
+            stop = model.stop_logits(_take(hidden, rows.target_slots))
+            return model.diffusion_head(noisy, condition, times), stop
+
+        prediction, stop = predict(student)
+        ends = rows.targets == student.config.markers.speech_end
+        terms = {
+            "diffusion": diffusion_loss(prediction, target, rows.frame_mask),
+            "stop_ce": stop_cross_entropy(stop, ends, rows.target_mask),
+        }
+        if teacher:
+            teacher_prediction, teacher_stop = predict(teacher)
+            terms["velocity_kd"] = velocity_distillation(
+                prediction, teacher_prediction, rows.frame_mask
+            )
+            terms["stop_kl"] = stop_distillation(stop, teacher_stop, rows.target_mask)
+        return terms
+
+
+def hidden_states(model: UniStream, rows: Rows, window: int) -> Float[Array, "rows length width"]:
+    """The teacher-forced states of a bound model, after its final norm."""
+    inputs = model.embed(rows.tokens, rows.kinds, rows.acoustic, rows.semantic)
+    view = packed_visibility(rows.positions, rows.segments, rows.prefix, window)
+    return model.backbone(inputs, view)
+
+
+def _take(array: Array, slots: Int[Array, "rows count"]) -> Array:
+    return jax.vmap(lambda row, chosen: row[chosen])(array, slots)
+
+
+def _noise(
+    key: PRNGKeyArray,
+    examples: Int[Array, "rows count"],
+    positions: Int[Array, "rows count"],
+    shape: tuple[int, ...],
+) -> Float[Array, "rows count *shape"]:
+    """Keyed by example and position, so that packing and sharding cannot change it."""
+
+    def draw(example: Array, position: Array) -> Array:
+        own_key = jax.random.fold_in(jax.random.fold_in(key, example), position)
+        return jax.random.normal(own_key, shape)
+
+    return jax.vmap(jax.vmap(draw))(examples, positions)

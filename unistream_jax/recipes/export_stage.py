@@ -1,0 +1,20 @@
+"""Publishes one stage's model as the experiment's result."""
+
+from dataclasses import dataclass
+
+from unistream_jax.recipes.experiment import Run, Stage
+from unistream_jax.weights.model_folder import ModelFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportStage(Stage):
+    name: str = "export"
+    model: str = "unified"
+    output = "unistream"
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.model,)
+
+    def run(self, run: Run) -> None:
+        ModelFolder.open(run.output(self.model)).save(run.output(self.name))

@@ -1,0 +1,115 @@
+"""The compiled step of streaming ASR: encode a block of audio, then write its words."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from unistream_jax.audio.timebase import FRAME_SAMPLES
+from unistream_jax.data.asr_layout import AsrLayout
+from unistream_jax.data.sequence import Kind
+from unistream_jax.layers.attention import KVCache
+from unistream_jax.layers.causal_conv import apply_streaming, empty_state
+from unistream_jax.layers.transformer import empty_cache
+from unistream_jax.models.speech_tokenizers.interface import SpeechTokenizer
+from unistream_jax.models.unistream.model import UniStream
+
+BLOCK_MARKERS = 3  # One before the block, and one at each of its ends.
+
+
+class ListenState(NamedTuple):
+    cache: KVCache
+    encoder: PyTree
+
+
+class AudioBlock(NamedTuple):
+    """`samples` fill the positions whose kind is SPEECH; `counts` positions are in use."""
+
+    samples: Float[Array, "slots samples"]
+    tokens: Int[Array, "slots width"]
+    kinds: Int[Array, "slots width"]
+    counts: Int[Array, " slots"]
+    terminators: Int[Array, " slots"]
+
+
+class Written(NamedTuple):
+    tokens: Int[Array, "slots limit"]
+    log_probs: Float[Array, "slots limit"]
+    counts: Int[Array, " slots"]
+    finished: Bool[Array, " slots"]  # False where the token limit cut the block off.
+
+
+@dataclass(frozen=True)
+class AsrStep:
+    """Equal steps share their compiled code."""
+
+    model: UniStream
+    tokenizer: SpeechTokenizer
+    layout: AsrLayout
+
+    @functools.partial(jax.jit, static_argnums=(0, 2))
+    def start(self, params: PyTree, slots: int) -> ListenState:
+        size = 1 + self.layout.window + self.layout.frames_due(0) + BLOCK_MARKERS
+        prefix = jnp.ones(slots, jnp.int32)
+        cache = empty_cache(self.model.config.backbone, prefix, size, self.model.dtype)
+        frame = jnp.zeros((slots, FRAME_SAMPLES))
+        encoder = empty_state(self.tokenizer, "encode", params["speech_tokenizer"], frame)
+        return ListenState(cache, encoder)
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+    def __call__(
+        self, params: PyTree, state: ListenState, block: AudioBlock
+    ) -> tuple[ListenState, Written]:
+        latents, encoder = apply_streaming(
+            self.tokenizer, "encode", params["speech_tokenizer"], state.encoder, block.samples
+        )
+        frame = jnp.maximum(jnp.cumsum(block.kinds == Kind.SPEECH, axis=1) - 1, 0)
+        acoustic, semantic = (jnp.take_along_axis(x, frame[..., None], axis=1) for x in latents)
+        model = self.model.with_params(params["unistream"])
+        inputs = model.embed(block.tokens, block.kinds, acoustic, semantic)
+        hidden, cache = model.read(inputs, block.counts, state.cache, self.layout.window)
+        cache, written = self._write(params["unistream"], hidden, cache, block.terminators)
+        return ListenState(cache, encoder), written
+
+    def _write(
+        self,
+        params: PyTree,
+        hidden: Float[Array, "slots width"],
+        cache: KVCache,
+        terminators: Int[Array, " slots"],
+    ) -> tuple[KVCache, Written]:
+        """Greedy decoding. The terminator is left for the next block to read."""
+        limit, config = self.layout.max_block_tokens, self.model.config
+        ids = jnp.arange(config.vocabulary)
+        allowed = (ids < config.markers.first) | (ids == terminators[:, None])
+
+        def choose(written: Written, hidden: Array, index: Array | int) -> Written:
+            log_probs = jax.nn.log_softmax(self.model.with_params(params).text_logits(hidden))
+            log_probs = jnp.where(allowed, log_probs, -jnp.inf)
+            token = jnp.argmax(log_probs, axis=-1)
+            return written._replace(
+                tokens=written.tokens.at[:, index].set(token, mode="drop"),
+                log_probs=written.log_probs.at[:, index].set(log_probs.max(-1), mode="drop"),
+                finished=written.finished | (token == terminators),
+            )
+
+        def advance(carry: tuple[Array, KVCache, Written]) -> tuple[Array, KVCache, Written]:
+            index, cache, written = carry
+            model = self.model.with_params(params)
+            active = (~written.finished).astype(jnp.int32)
+            inputs = model.embed_tokens(written.tokens[:, index, None])
+            hidden, cache = model.read(inputs, active, cache, self.layout.window)
+            written = written._replace(counts=written.counts + active)
+            return index + 1, cache, choose(written, hidden, index + 1)
+
+        table = jnp.zeros((len(hidden), limit), jnp.int32)
+        empty = Written(table, table.astype(jnp.float32), table[:, 0], table[:, 0].astype(bool))
+        _, cache, written = jax.lax.while_loop(
+            lambda carry: (carry[0] < limit) & ~carry[2].finished.all(),
+            advance,
+            (jnp.int32(0), cache, choose(empty, hidden, 0)),
+        )
+        return cache, written

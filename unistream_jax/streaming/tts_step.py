@@ -1,0 +1,135 @@
+"""The compiled steps of streaming TTS: read some text, or make one frame of speech."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree, UInt32
+
+from unistream_jax.data.rows import ACOUSTIC_DIM, SEMANTIC_DIM
+from unistream_jax.data.sequence import Kind
+from unistream_jax.data.tts_layouts import TtsLayout
+from unistream_jax.layers.attention import KVCache
+from unistream_jax.layers.causal_conv import apply_streaming, empty_state
+from unistream_jax.layers.transformer import empty_cache
+from unistream_jax.models.speech_tokenizers.interface import SpeechTokenizer
+from unistream_jax.models.unistream.diffusion import solve, solver_times
+from unistream_jax.models.unistream.model import UniStream
+
+BRANCHES = 3  # Voice and text; text alone; neither. Each has a cache row of its own.
+READ_WIDTH = 12  # Longer input takes several calls.
+
+
+class SpeakState(NamedTuple):
+    cache: KVCache
+    hidden: Float[Array, "slots branches width"]
+    decoder: PyTree
+    seeds: UInt32[Array, " slots"]
+    frames: Int[Array, " slots"]
+
+
+class Reading(NamedTuple):
+    """Each branch reads its first `counts` positions."""
+
+    tokens: Int[Array, "slots branches read_width"]
+    kinds: Int[Array, "slots branches read_width"]
+    acoustic: Float[Array, "slots branches read_width acoustic"]
+    counts: Int[Array, "slots branches"]
+
+
+class Frame(NamedTuple):
+    audio: Float[Array, "slots frame_samples"]
+    stop_logits: Float[Array, "slots 2"]  # (continue, end), from the full branch alone.
+    latent: Float[Array, "slots acoustic"]
+
+
+@dataclass(frozen=True)
+class TtsStep:
+    """Equal steps share their compiled code."""
+
+    model: UniStream
+    tokenizer: SpeechTokenizer
+    layout: TtsLayout
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def start(
+        self, params: PyTree, prefix: Int[Array, "slots branches"], seeds: UInt32[Array, " slots"]
+    ) -> SpeakState:
+        config, slots = self.model.config, len(seeds)
+        longest_prefix = len(self.layout.prefix(config.markers, self.layout.voice_frames))
+        size = longest_prefix + self.layout.window + READ_WIDTH
+        cache = empty_cache(config.backbone, prefix.ravel(), size, self.model.dtype)
+        hidden = jnp.zeros((slots, BRANCHES, config.backbone.width), self.model.dtype)
+        latent = jnp.zeros((slots, 1, ACOUSTIC_DIM))
+        decoder = empty_state(self.tokenizer, "decode", params["speech_tokenizer"], latent)
+        return SpeakState(cache, hidden, decoder, seeds, jnp.zeros(slots, jnp.int32))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def encode_voice(
+        self, params: PyTree, samples: Float[Array, "slots samples"]
+    ) -> Float[Array, "slots frames acoustic"]:
+        weights = params["speech_tokenizer"]
+        return apply_streaming(self.tokenizer, "encode", weights, {}, samples)[0].acoustic
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+    def read(self, params: PyTree, state: SpeakState, reading: Reading) -> SpeakState:
+        model = self.model.with_params(params["unistream"])
+        semantic = jnp.zeros((*reading.tokens.shape, SEMANTIC_DIM))
+        inputs = model.embed(reading.tokens, reading.kinds, reading.acoustic, semantic)
+        return self._append(model, state, inputs, reading.counts)
+
+    @functools.partial(jax.jit, static_argnums=(0, 3), donate_argnums=2)
+    def frame(
+        self,
+        params: PyTree,
+        state: SpeakState,
+        solver_steps: int,
+        branch_weights: Float[Array, " branches"],
+        temperature: Float[Array, ""],
+    ) -> tuple[SpeakState, Frame]:
+        """Guidance, solver, decoder, semantic feedback and the stop decision, in one call."""
+        model = self.model.with_params(params["unistream"])
+
+        def guided(noisy: Array, modulations: list[Array]) -> Float[Array, "slots acoustic"]:
+            head = self.model.with_params(params["unistream"]).diffusion_head
+            predictions = head.denoise(noisy[:, None], modulations).astype(jnp.float32)
+            return jnp.sum(predictions * branch_weights[:, None], axis=1)
+
+        def noise(seed: Array, frame: Array) -> Float[Array, " acoustic"]:
+            key = jax.random.fold_in(jax.random.key(seed), frame)
+            return jax.random.normal(key, (ACOUSTIC_DIM,))
+
+        times = jnp.asarray(solver_times(solver_steps))[:, None, None]
+        modulations = model.diffusion_head.modulations(state.hidden, times)
+        start = temperature * jax.vmap(noise)(state.seeds, state.frames)
+        scaled = solve(guided, start, modulations, solver_steps, model.config.head.prediction)
+        latent = model.unscale_latents(scaled)[:, None]
+        decoded, decoder = apply_streaming(
+            self.tokenizer, "decode", params["speech_tokenizer"], state.decoder, latent
+        )
+        ones = jnp.ones((len(latent), BRANCHES), jnp.int32)
+        kinds = ones[:, :1] * Kind.SPEECH
+        feedback = model.embed(ones[:, :1], kinds, latent, decoded.semantic)
+        state = self._append(model, state, jnp.repeat(feedback[:, None], BRANCHES, axis=1), ones)
+        state = state._replace(decoder=decoder, frames=state.frames + 1)
+        stop_logits = model.stop_logits(state.hidden[:, 0])
+        return state, Frame(jnp.clip(decoded.audio, -1, 1), stop_logits, latent[:, 0])
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def remainder(self, params: PyTree, state: SpeakState) -> Float[Array, "slots delay"]:
+        weights = params["speech_tokenizer"]
+        return apply_streaming(self.tokenizer, "remainder", weights, state.decoder)[0].clip(-1, 1)
+
+    def _append(
+        self,
+        model: UniStream,
+        state: SpeakState,
+        inputs: Float[Array, "slots branches length width"],
+        counts: Int[Array, "slots branches"],
+    ) -> SpeakState:
+        rows = inputs.reshape(-1, *inputs.shape[2:])
+        hidden, cache = model.read(rows, counts.ravel(), state.cache, self.layout.window)
+        hidden = jnp.where(counts[..., None] > 0, hidden.reshape(state.hidden.shape), state.hidden)
+        return state._replace(cache=cache, hidden=hidden)

@@ -1,0 +1,56 @@
+"""What a stage hands to the trainer, and the state that the trainer keeps."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from unistream_jax.losses.term import Term
+
+Objective = Callable[[PyTree, PyTree, PyTree, PRNGKeyArray], dict[str, Term]]
+
+
+@dataclass(frozen=True)
+class Learner:
+    """A model and its losses, as far as the trainer knows them."""
+
+    init: Callable[[PRNGKeyArray], PyTree]
+    objective: Objective  # (params, constants, batch, key) -> named terms
+    # The loss is the sum of the terms' means. A term has weight 1 unless named; 0 only logs it.
+    loss_weights: Mapping[str, float] = field(default_factory=dict)
+    warm_start: PyTree = field(default_factory=dict)  # Replaces all or part of `init`'s result.
+    constants: PyTree = field(default_factory=dict)  # Teachers: no gradient, no checkpoint.
+    frozen: Callable[[str], bool] = lambda name: False  # By name, such as "backbone/norm/scale".
+
+
+class TrainState(NamedTuple):
+    """Parameters are flat, by name. Frozen ones have neither gradient nor optimiser state."""
+
+    step: Int[Array, ""]
+    trainable: dict[str, Array]
+    frozen: dict[str, Array]
+    optimizer: optax.OptState
+    skipped: Int[Array, ""]
+    skipped_in_a_row: Int[Array, ""]
+
+    @property
+    def params(self) -> PyTree:
+        return unflatten_dict(self.trainable | self.frozen, sep="/")
+
+
+def initial_state(
+    learner: Learner, optimizer: optax.GradientTransformation, key: PRNGKeyArray, warm_start: PyTree
+) -> TrainState:
+    params = flatten_dict(learner.init(key), sep="/")
+    for name, value in flatten_dict(warm_start, sep="/").items():
+        if name not in params or params[name].shape != value.shape:
+            raise ValueError(f"the starting weights' {name} {value.shape} does not fit the model")
+        params[name] = value.astype(params[name].dtype)
+    frozen = {name: value for name, value in params.items() if learner.frozen(name)}
+    trainable = {name: value for name, value in params.items() if name not in frozen}
+    zero = jnp.zeros((), jnp.int32)
+    return TrainState(zero, trainable, frozen, optimizer.init(trainable), zero, zero)
