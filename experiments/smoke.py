@@ -24,7 +24,9 @@ def training(steps: int) -> Training:
 
 
 def experiment() -> Experiment:
-    varied = Augmentation(gain_db=15, noise=0.2, reorder=1.0, pause=0.05, speechless=0.05)
+    varied = Augmentation(
+        delay=True, gain_db=15, noise=0.2, reorder=1.0, pause=0.05, speechless=0.05
+    )
     tokenizer = SpectralConfig(
         encoder_blocks=0,
         decoder_blocks=0,
@@ -36,7 +38,9 @@ def experiment() -> Experiment:
     )
     stages = two_stages(
         PRESETS["toy"],
-        AsrTask(sources=(Source("asr_latents"),), rows=8, row_length=64, layout=AsrLayout(window=20)),
+        AsrTask(
+            sources=(Source("asr_latents"),), rows=8, row_length=64, layout=AsrLayout(window=20)
+        ),
         TtsTask(
             sources=(Source("tts_latents"),),
             rows=8,
@@ -47,19 +51,27 @@ def experiment() -> Experiment:
         asr_training=training(300),
         unified_training=training(400),
         variant="both_teachers",
-        diffusion=DiffusionTraining(draws=1, skew=2.0),
+        diffusion=DiffusionTraining(draws=1, skew=2.0, name_words=True),
         sampling=Sampling(steps=2, text_guidance=1.5, voice_guidance=1.5, temperature=0.0),
     )
     return Experiment(
         (
             HumCorpusStage(utterances=200),
             TokenizerStage(
-                model=tokenizer, training=training(100), rows=8, semantic_augmentation=varied
+                model=tokenizer,
+                training=training(100),
+                semantic_rows=8,
+                semantic_augmentation=varied,
             ),
             LatentsStage(
-                name="tts_latents", normalize_loudness=True, views=4, augmentation=Augmentation()
+                name="tts_latents",
+                normalize_loudness=True,
+                views=4,
+                augmentation=Augmentation(reorder=1.0),
             ),
-            LatentsStage(name="asr_latents", normalize_loudness=False, views=8, augmentation=varied),
+            LatentsStage(
+                name="asr_latents", normalize_loudness=False, views=8, augmentation=varied
+            ),
             *stages,
         )
     )

@@ -15,12 +15,12 @@ def _adapter(kind: Any) -> Any:
     return pydantic.TypeAdapter(kind)
 
 
-def parse(kind: type[T], value: Any, origin: str) -> T:
+def parse(kind: type[T], value: Any, origin: str, ignore_unknown: bool = False) -> T:
     """Builds `kind` from JSON values. An error names `origin` and the first wrong field."""
     import pydantic
 
     try:
-        return _adapter(kind).validate_python(value)
+        return _adapter(kind).validate_python(value, extra="ignore" if ignore_unknown else "forbid")
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))

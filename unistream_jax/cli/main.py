@@ -37,7 +37,13 @@ def _run(arguments: list[str]) -> int:
     for name, command in COMMANDS.items():
         if arguments[: len(name.split())] == name.split():
             rest = arguments[len(name.split()) :]
-            return tyro.cli(command, args=rest, prog=f"unistream {name}").run() or 0
+            parsed, unknown = tyro.cli(
+                command, args=rest, prog=f"unistream {name}", return_unknown_args=True
+            )
+            if unknown:
+                hint = "overrides have the form name=value" if hasattr(parsed, "overrides") else ""
+                raise UserError(f"{name} does not take '{unknown[0]}'; {hint or 'see --help'}")
+            return parsed.run() or 0
     if not arguments or {"-h", "--help"} & set(arguments):
         print(_usage())
         return 0

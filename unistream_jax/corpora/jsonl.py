@@ -46,7 +46,7 @@ def _utterance(origin: str, text: str, root: Path) -> Utterance:
         raise UserError(f"{origin}: not valid JSON ({getattr(error, 'msg', error)})") from None
     if not isinstance(fields, dict):
         raise UserError(f"{origin}: each line must be one JSON object")
-    line = schema.parse(_Line, fields, origin)
+    line = schema.parse(_Line, fields, origin, ignore_unknown=True)
     return Utterance(
         id=line.audio if line.id is None else str(line.id),
         audio=root / line.audio.strip(),

@@ -1,5 +1,6 @@
 """Augmentation of mel magnitudes that keeps word times right."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,8 +23,9 @@ class Clip(NamedTuple):
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Every clip is also delayed by part of a frame, which gives it new latents at no cost."""
+    """Each setting's default changes nothing."""
 
+    delay: bool = False  # By part of a frame, which gives the same sound new latents.
     tempo: float = 0.0  # Up to this share faster or slower.
     warp: float = 0.0  # Up to this share of shift along the mel axis, like another vocal tract.
     gain_db: float = 0.0  # Up to this much louder or quieter.
@@ -64,13 +66,14 @@ class Augmentation:
 
     def _splice(self, mel: Mel, words: tuple[Word, ...], rng: np.random.Generator) -> Clip:
         """Cuts between words; the silence before the first and after the last stays in place."""
-        middles = [(a.end + b.start) / 2 for a, b in zip(words, words[1:], strict=False)]
+        middles = [(a.end + b.start) / 2 for a, b in itertools.pairwise(words)]
         # A mel frame looks back, so a sound shows about one frame late.
         times = (words[0].start, *middles, words[-1].end)
         cuts = [min(round(time * MEL_RATE) + 1, len(mel)) for time in times]
         order = np.arange(len(words))
         if rng.random() < self.reorder:
-            order = rng.integers(len(words), size=len(words))
+            # The last word is drawn out and falls in pitch, so it stays last.
+            order[:-1] = rng.integers(max(len(words) - 1, 1), size=len(words) - 1)
         quiet = mel[np.argsort(mel.sum(axis=1))[:4]] * (rng.random() < 0.7)
         pieces, moved = [mel[: cuts[0]]], []
         for index in [*order, None]:
@@ -86,7 +89,8 @@ class Augmentation:
 
     def _retime(self, clip: Clip, rng: np.random.Generator) -> Clip:
         """Changes the tempo, delays by part of a frame and pads to whole frames."""
-        speed, delay = 1 + rng.uniform(-self.tempo, self.tempo), int(rng.integers(MELS_PER_FRAME))
+        speed = 1 + rng.uniform(-self.tempo, self.tempo)
+        delay = int(rng.integers(MELS_PER_FRAME)) * self.delay
         source = np.arange(0, len(clip.mel) - 0.5, speed).round().astype(int)
         length = delay + len(source)
         mel = np.zeros((length + -length % MELS_PER_FRAME, MEL_BINS), np.float32)

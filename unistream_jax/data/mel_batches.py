@@ -22,6 +22,7 @@ from unistream_jax.data.augment import Augmentation, Clip
 from unistream_jax.data.shards import Split
 from unistream_jax.text.tokenizer import TextTokenizer
 
+_TIMING_FRAMES = 3  # Longer times count as this long.
 _CACHED_SECONDS = 40_000  # About 1 GB of mel frames.
 
 
@@ -33,6 +34,8 @@ class LabelledMels(NamedTuple):
     counts: Int[Any, "*rows"]
     speaking: Int[Any, "*rows frames"]  # The token that is being said as each frame starts.
     ended: Int[Any, "*rows frames"]  # The last token of the word that ended in the frame before.
+    # At each frame's end: frames since a word ended, and until the word under way will.
+    timing: Float[Any, "*rows frames 2"]
     transcribed: Bool[Any, "*rows"]
 
 
@@ -77,6 +80,8 @@ class MelRows:
         """The row ends after its last whole word, a frame early so that the word can be seen."""
         mel = np.zeros((self.frames * MELS_PER_FRAME, MEL_BINS), np.float32)
         speaking, ended = np.zeros((2, self.frames), np.int32)
+        timing = np.full((self.frames, 2), _TIMING_FRAMES, np.float32)
+        frame_ends = np.arange(1, self.frames + 1)
         labels: list[int] = []
         clips = self._clips(self._transcribed, augmentation, rng)
         filled, full = 0, not self._transcribed
@@ -92,6 +97,9 @@ class MelRows:
                 if classes:
                     labels += classes
                     ended[int(np.ceil(end))] = classes[-1]
+                    timing[frame_ends >= end, 0] = frame_ends[frame_ends >= end] - end
+                    under_way = (frame_ends > start) & (frame_ends < end)
+                    timing[under_way, 1] = end - frame_ends[under_way]
                     inside = np.arange(int(np.ceil(start)), int(np.ceil(end)))
                     share = (inside - start) / max(end - start, 1e-6)
                     speaking[inside] = np.array(classes)[(share * len(classes)).astype(int)]
@@ -102,7 +110,13 @@ class MelRows:
         padded = np.array(labels + [0] * (self.frames - len(labels)), np.int32)
         transcribed = np.bool_(bool(self._transcribed))
         return LabelledMels(
-            compress(mel), padded, np.int32(len(labels)), speaking, ended, transcribed
+            compress(mel),
+            padded,
+            np.int32(len(labels)),
+            speaking,
+            ended,
+            np.minimum(timing, _TIMING_FRAMES),
+            transcribed,
         )
 
 

@@ -13,7 +13,7 @@ ACOUSTIC_DIM, SEMANTIC_DIM = 64, 128
 
 
 class Rows(NamedTuple):
-    """Sequences of one task, side by side. Supervised slots are listed, so only they cost logits."""
+    """Sequences of one task, side by side. Only the listed slots cost logits."""
 
     tokens: Int[Any, "*rows length"]
     kinds: Int[Any, "*rows length"]
@@ -28,6 +28,7 @@ class Rows(NamedTuple):
     target_mask: Bool[Any, "*rows targets"]
     frame_slots: Int[Any, "*rows frames"]  # Frames that the diffusion head must predict.
     frame_mask: Bool[Any, "*rows frames"]
+    frame_tokens: Int[Any, "*rows frames"]  # The text under way as each ends, or NO_TARGET.
 
 
 class RowShape(NamedTuple):
@@ -57,7 +58,7 @@ def pack_row(examples: Sequence[Example], shape: RowShape) -> Rows:
     """One row, without a leading axis. With `shape.frames` 0, no frame is predicted."""
     tokens, kinds, segments, positions, prefix = np.zeros((5, shape.length), np.int32)
     ids = np.zeros(shape.length, np.uint32)
-    targets = np.full(shape.length, NO_TARGET, np.int32)
+    targets, spoken = np.full((2, shape.length), NO_TARGET, np.int32)
     features = np.zeros((shape.length, ACOUSTIC_DIM + SEMANTIC_DIM), np.float32)
     start = 0
     for segment, example in enumerate(examples, start=1):
@@ -67,6 +68,8 @@ def pack_row(examples: Sequence[Example], shape: RowShape) -> Rows:
         segments[span], prefix[span], ids[span] = segment, sequence.prefix, example.id
         positions[span] = np.arange(len(sequence))
         features[span][kinds[span] == Kind.SPEECH] = example.speech
+        if sequence.spoken:
+            spoken[span][kinds[span] == Kind.SPEECH] = sequence.spoken
         if example.voice is not None:
             features[span][kinds[span] == Kind.VOICE] = example.voice
         start = span.stop
@@ -86,6 +89,7 @@ def pack_row(examples: Sequence[Example], shape: RowShape) -> Rows:
         target_mask=target_mask,
         frame_slots=frame_slots,
         frame_mask=frame_mask,
+        frame_tokens=np.where(frame_mask, spoken[frame_slots], NO_TARGET),
     )
 
 

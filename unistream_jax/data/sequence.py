@@ -26,6 +26,7 @@ class Interleaved:
     tokens: list[int] = field(default_factory=list)
     kinds: list[Kind] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
+    spoken: list[int] = field(default_factory=list)  # Per TTS frame: the token said as it ends.
     prefix: int = 0  # This many positions at the start stay visible for ever.
 
     def __len__(self) -> int:

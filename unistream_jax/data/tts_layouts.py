@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unistream_jax.data.markers import Markers
-from unistream_jax.data.sequence import Interleaved, Kind, Rejected
+from unistream_jax.data.sequence import NO_TARGET, Interleaved, Kind, Rejected
 from unistream_jax.schema import require_positive, require_range
 
 PendingWords = deque[Sequence[int]]
@@ -78,7 +78,18 @@ class _TtsLayout(abc.ABC):
             self.open_block(out, markers, block, with_text)
             out.add([markers.frame] * count, Kind.SPEECH, supervised=decides)
             out.add([markers.speech_end], supervised=decides)
+        if with_text:
+            out.spoken = _spoken_tokens(words, ends, frames)
         return out
+
+
+def _spoken_tokens(words: Sequence[Sequence[int]], ends: Sequence[int], frames: int) -> list[int]:
+    """For each frame, the token under way at its end. A word's tokens share its time evenly."""
+    spoken: list[int] = []
+    for word, end in zip(words, ends, strict=True):
+        count = end - 1 - len(spoken)
+        spoken += [word[index * len(word) // count] for index in range(count)]
+    return spoken + [NO_TARGET] * (frames - len(spoken))
 
 
 @dataclass(frozen=True, kw_only=True)

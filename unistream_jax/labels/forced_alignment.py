@@ -1,5 +1,6 @@
 """Word times from a character CTC model's scores."""
 
+import string
 import unicodedata
 from collections.abc import Sequence
 
@@ -12,14 +13,11 @@ from unistream_jax.errors import UserError
 # CTC marks a letter with a short spike inside its sound, so a word is wider than its spikes.
 _LEAD_SECONDS, _TAIL_SECONDS = 0.03, 0.10
 # A letter that stands alone is said by its name.
-_LETTER_NAMES = dict(
-    zip(
-        "bcdefghjklmnopqrstuvwxyz",
-        "be see dee ee ef gee aitch jay kay el em en oh pea cue are es tea you vee "
-        "doubleyou ex why zee".split(),
-        strict=True,
-    )
+_NAMES = (
+    "a be see dee ee ef gee aitch i jay kay el em en oh pea cue are es tea you vee doubleyou ex "
+    "why zee"
 )
+_LETTER_NAMES = dict(zip(string.ascii_lowercase, _NAMES.split(), strict=True))
 
 
 def best_path(
@@ -54,7 +52,7 @@ def align_words(
     blank: int,
     frame_seconds: float,
 ) -> tuple[Word, ...]:
-    """Ordered times for every word. What the alphabet lacks, such as a digit, matches any letter."""
+    """Ordered times for every word. What the alphabet lacks, like a digit, matches any letter."""
     symbols = {symbol.lower(): index for index, symbol in enumerate(alphabet)}
     separator, wildcard = symbols.pop("|"), log_probs.shape[1]
     any_letter = np.delete(log_probs, [blank, separator], axis=1).max(axis=1)

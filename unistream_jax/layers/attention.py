@@ -25,9 +25,9 @@ class Visibility(NamedTuple):
 def _visibility(
     queries: Int[Array, "batch queries"],
     keys: Int[Array, "batch keys"],
-    prefix: Int[Array, "batch #queries"],
+    prefix: Int[Array, "batch queries_or_1"],
     prefix_keys: Bool[Array, "batch keys"],
-    present: Bool[Array, "batch #queries keys"],
+    present: Bool[Array, "batch queries_or_1 keys"],
     window: int,
 ) -> Visibility:
     distance = queries[:, :, None] - keys[:, None, :]

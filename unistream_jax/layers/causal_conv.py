@@ -24,7 +24,7 @@ def apply_streaming(
 
 
 def empty_state(module: nn.Module, method: str, params: PyTree, *inputs: Any) -> PyTree:
-    """The state `{}` with its arrays filled in, so that a stream's first call needs no own shape."""
+    """The state `{}` with its arrays filled in, so that the first call is like any other."""
     shapes = jax.eval_shape(
         lambda *args: apply_streaming(module, method, args[0], {}, *args[1:])[1], params, *inputs
     )

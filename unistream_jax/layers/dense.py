@@ -25,8 +25,10 @@ class Linear(nn.Module):
 
 class SwiGLU(nn.Module):
     hidden: int
+    zero: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         gate = nn.silu(Linear(self.hidden, name="gate_proj")(x))
-        return Linear(x.shape[-1], name="down_proj")(gate * Linear(self.hidden, name="up_proj")(x))
+        hidden = gate * Linear(self.hidden, name="up_proj")(x)
+        return Linear(x.shape[-1], zero=self.zero, name="down_proj")(hidden)

@@ -93,9 +93,10 @@ class DecoderBlock(nn.Module):
             keys, values = cache.keys[layer], cache.values[layer]
         capped = shared.capped_rotation(queries) if shared.capped_rotation else None
         attended = attend(shared.rotation(queries), capped, keys, values, shared.view)
-        x += Linear(config.width, name="o_proj")(attended.swapaxes(1, 2).reshape(x.shape))
+        attended = attended.swapaxes(1, 2).reshape(x.shape)
+        x += Linear(config.width, zero=True, name="o_proj")(attended)
         normed = RMSNorm(config.norm_eps, name="post_attention_layernorm")(x)
-        return (x + SwiGLU(config.hidden, name="mlp")(normed), cache), None
+        return (x + SwiGLU(config.hidden, zero=True, name="mlp")(normed), cache), None
 
 
 class Transformer(nn.Module):

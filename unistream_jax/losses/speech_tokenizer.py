@@ -7,13 +7,12 @@ from jaxtyping import Array, Bool, Float, Int
 from unistream_jax.losses.term import Term, masked_term
 
 
-def mel_reconstruction(
-    decoded: Float[Array, "*mels bins"],
-    original: Float[Array, "*mels bins"],
-    mask: Bool[Array, "*mels"],
+def absolute_error(
+    prediction: Float[Array, "*frames values"],
+    target: Float[Array, "*frames values"],
+    mask: Bool[Array, "*frames"],
 ) -> Term:
-    """Mean absolute log-mel error."""
-    return masked_term(jnp.mean(jnp.abs(decoded.astype(jnp.float32) - original), axis=-1), mask)
+    return masked_term(jnp.mean(jnp.abs(prediction.astype(jnp.float32) - target), axis=-1), mask)
 
 
 def latent_kl(mean: Float[Array, "*frames latent"], mask: Bool[Array, "*frames"]) -> Term:

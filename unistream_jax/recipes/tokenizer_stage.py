@@ -35,16 +35,17 @@ class TokenizerStage(DataStage):
     model: SpectralConfig = SpectralConfig()
     text_tokens: int = 1024  # At most; a small corpus needs fewer.
     training: Training
-    rows: int = 16  # Per step, for the VAE and again for the semantic encoder.
+    vae_rows: int = 8  # Per step, over all devices.
+    semantic_rows: int = 16
     row_frames: int = 24
-    vae_augmentation: Augmentation = Augmentation()
-    semantic_augmentation: Augmentation = Augmentation()
+    vae_augmentation: Augmentation = Augmentation(delay=True)
+    semantic_augmentation: Augmentation = Augmentation(delay=True)
     validation_batches: int = 4
     loss_weights: dict[str, float] = field(default_factory=lambda: {"mel": 5.0, "kl": 0.05})
     output = "model"
 
     def __post_init__(self) -> None:
-        require_positive(self, "rows", "row_frames", "text_tokens")
+        require_positive(self, "vae_rows", "semantic_rows", "row_frames", "text_tokens")
 
     def run(self, run: Run) -> None:
         data, seed = run.data(self), run.experiment.seed
@@ -85,7 +86,8 @@ class TokenizerStage(DataStage):
         def previews(params: PyTree) -> dict[str, Samples]:
             return {"resynthesis": np.asarray(resynthesize(params["speech_tokenizer"]))}
 
-        feed = Feed(batches, 2 * self.rows * self.row_frames / FRAME_RATE, validation, previews)
+        seconds = (self.vae_rows + self.semantic_rows) * self.row_frames / FRAME_RATE
+        feed = Feed(batches, seconds, validation, previews)
         trainer = Trainer(learner, self.training, run.experiment.parallelism, seed)
         params = train(trainer, feed, run.folder(self.name)).params
         weights = {"speech_tokenizer": params["speech_tokenizer"]}
@@ -94,7 +96,7 @@ class TokenizerStage(DataStage):
     def _batch(
         self, rows: MelRows, light: Augmentation, hard: Augmentation, rng: np.random.Generator
     ) -> TokenizerBatch:
-        plain = np.stack([rows.plain(light, rng) for _ in range(self.rows)])
-        labelled = [rows.labelled(hard, rng) for _ in range(self.rows)]
+        plain = np.stack([rows.plain(light, rng) for _ in range(self.vae_rows)])
+        labelled = [rows.labelled(hard, rng) for _ in range(self.semantic_rows)]
         stacked = LabelledMels(*map(np.stack, zip(*labelled, strict=True)))
-        return TokenizerBatch(plain, np.arange(self.rows, dtype=np.int32), stacked)
+        return TokenizerBatch(plain, np.arange(self.vae_rows, dtype=np.int32), stacked)

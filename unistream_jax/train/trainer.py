@@ -68,6 +68,7 @@ class Trainer:
         self._terms = jax.jit(self._on_mesh(learner.objective))
 
     def _on_mesh(self, function: Any) -> Any:
+        @functools.wraps(getattr(function, "func", function), updated=())
         def traced(*arguments: Any) -> Any:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                 return function(*arguments)
@@ -87,7 +88,7 @@ class Trainer:
             if rows % (shards * accumulation):
                 raise UserError(
                     f"a batch of {rows} rows does not divide over {shards} device(s) and "
-                    f"{accumulation} accumulation step(s); use a multiple of {shards * accumulation}"
+                    f"{accumulation} part(s); use a multiple of {shards * accumulation}"
                 )
 
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Array]]:

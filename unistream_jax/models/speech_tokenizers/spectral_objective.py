@@ -11,7 +11,7 @@ from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME
 from unistream_jax.data.mel_batches import LabelledMels
 from unistream_jax.data.rows import SEMANTIC_DIM
 from unistream_jax.layers.causal_conv import apply_streaming
-from unistream_jax.losses.speech_tokenizer import ctc_loss, latent_kl, mel_reconstruction
+from unistream_jax.losses.speech_tokenizer import ctc_loss, latent_kl, absolute_error
 from unistream_jax.losses.term import Term
 from unistream_jax.losses.tokens import asr_cross_entropy, token_errors
 from unistream_jax.models.speech_tokenizers.spectral import SpectralTokenizer
@@ -27,8 +27,8 @@ class TokenizerBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class SpectralObjective:
-    """Beside CTC, two frame-level heads use the word times. They make the features say when a word
-    ends, which the streaming layouts need, and they skip CTC's slow start. Heads are then dropped.
+    """Beside CTC, frame-level heads use the word times. They make the features say when a word
+    ends, which the streaming layouts need, and they skip CTC's slow start. No head is kept.
     """
 
     tokenizer: SpectralTokenizer
@@ -37,7 +37,8 @@ class SpectralObjective:
 
     def init(self, key: PRNGKeyArray) -> PyTree:
         weights = self.tokenizer.init(key, jnp.zeros((1, MELS_PER_FRAME, MEL_BINS)))["params"]
-        heads = {name: jnp.zeros((SEMANTIC_DIM, self.classes)) for name in _HEADS}
+        sizes = {"ctc": self.classes, "speaking": self.classes, "ended": self.classes, "timing": 2}
+        heads = {name: jnp.zeros((SEMANTIC_DIM, size)) for name, size in sizes.items()}
         return {"speech_tokenizer": weights, "heads": heads}
 
     def __call__(
@@ -55,16 +56,16 @@ class SpectralObjective:
         decoded = apply("decode_mel", jax.vmap(sample)(mean, batch.examples))
         rows = batch.labelled
         features = apply("semantic_features", rows.log_mel)
-        logits = {name: features @ params["heads"][name].astype(self.dtype) for name in _HEADS}
+        logits = {
+            name: features @ head.astype(self.dtype) for name, head in params["heads"].items()
+        }
         known = jnp.broadcast_to(rows.transcribed[:, None], rows.ended.shape)
         return {
-            "mel": mel_reconstruction(decoded, batch.log_mel, jnp.ones(decoded.shape[:2], bool)),
+            "mel": absolute_error(decoded, batch.log_mel, jnp.ones(decoded.shape[:2], bool)),
             "kl": latent_kl(mean, jnp.ones(mean.shape[:2], bool)),
             "ctc": ctc_loss(logits["ctc"], rows.labels, rows.counts, rows.transcribed),
             "speaking": asr_cross_entropy(logits["speaking"], rows.speaking, known),
             "ended": asr_cross_entropy(logits["ended"], rows.ended, known),
+            "timing": absolute_error(logits["timing"], rows.timing, known),
             "speaking_errors": token_errors(logits["speaking"], rows.speaking, known),
         }
-
-
-_HEADS = ("ctc", "speaking", "ended")

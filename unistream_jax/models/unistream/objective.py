@@ -29,6 +29,9 @@ _LOGITS_PER_ROW_AND_CHUNK = 1 << 23
 class DiffusionTraining:
     draws: int = 4  # Noise draws per frame.
     skew: float = 1.0  # Times are 1000 * uniform^(1 / skew): above 1 favours high noise.
+    # Two aids for a model that starts from nothing; the paper, which fine-tunes, has neither.
+    feedback_noise: float = 0.0  # Up to this share of each frame that it reads is noise.
+    name_words: bool = False  # Adds `word_ce`: the text head names the word being spoken.
 
     def __post_init__(self) -> None:
         require_positive(self, "draws", "skew")
@@ -100,26 +103,40 @@ class UniStreamObjective:
         clean = student.scale_latents(_take(rows.acoustic, slots))[:, :, None]
         noisy, target = add_noise(clean, draws[..., :-1], times, student.config.head.prediction)
 
-        def predict(model: UniStream) -> tuple[Array, Array]:
-            hidden = hidden_states(model, rows, self.windows["tts"])
-            # A frame is conditioned on the position before it; its own would show the answer.
-            condition = _take(hidden, jnp.maximum(slots - 1, 0))[:, :, None]
-            stop = model.stop_logits(_take(hidden, rows.target_slots))
-            return model.diffusion_head(noisy, condition, times), stop
+        inputs = self._noisy_feedback(rows, key) if self.diffusion.feedback_noise else rows
 
-        prediction, stop = predict(student)
+        def predict(model: UniStream) -> tuple[Array, Array, Array]:
+            hidden = hidden_states(model, inputs, self.windows["tts"])
+            # A frame is conditioned on the position before it; its own would show the answer.
+            condition = _take(hidden, jnp.maximum(slots - 1, 0))
+            stop = model.stop_logits(_take(hidden, rows.target_slots))
+            return model.diffusion_head(noisy, condition[:, :, None], times), stop, condition
+
+        prediction, stop, condition = predict(student)
         ends = rows.targets == student.config.markers.speech_end
         terms = {
             "diffusion": diffusion_loss(prediction, target, rows.frame_mask),
             "stop_ce": stop_cross_entropy(stop, ends, rows.target_mask),
         }
+        if self.diffusion.name_words:
+            logits, known = student.text_logits(condition), rows.frame_tokens >= 0
+            terms["word_ce"] = asr_cross_entropy(logits, jnp.maximum(rows.frame_tokens, 0), known)
         if teacher:
-            teacher_prediction, teacher_stop = predict(teacher)
+            teacher_prediction, teacher_stop, _ = predict(teacher)
             terms["velocity_kd"] = velocity_distillation(
                 prediction, teacher_prediction, rows.frame_mask
             )
             terms["stop_kl"] = stop_distillation(stop, teacher_stop, rows.target_mask)
         return terms
+
+    def _noisy_feedback(self, rows: Rows, key: PRNGKeyArray) -> Rows:
+        """A model's own frames are less sharp than real ones; this teaches it to trust the text."""
+        features = jnp.concatenate([rows.acoustic, rows.semantic], axis=-1)
+        shape = (features.shape[-1] + 1,)
+        noise = _noise(jax.random.fold_in(key, 2), rows.examples, rows.positions, shape)
+        share = self.diffusion.feedback_noise * jax.scipy.special.ndtr(noise[..., -1:])
+        mixed = features + share * (noise[..., :-1] - features)
+        return rows._replace(acoustic=mixed[..., :ACOUSTIC_DIM], semantic=mixed[..., ACOUSTIC_DIM:])
 
 
 def hidden_states(model: UniStream, rows: Rows, window: int) -> Float[Array, "rows length width"]:

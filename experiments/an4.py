@@ -1,0 +1,29 @@
+"""Uni-Stream on AN4: 38 minutes of real speech from 67 speakers, with 7 more held out.
+
+unistream prepare AN4 --format an4 --out data/an4
+unistream train experiments/an4.py --data data/an4 --workdir runs/an4
+unistream eval asr --model runs/an4/export/unistream --data data/an4
+"""
+
+from dataclasses import replace
+
+from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
+from unistream_jax.recipes.experiment import Experiment
+from unistream_jax.recipes.from_scratch import RECORDING_CONDITIONS, muon, tiny_unistream
+from unistream_jax.recipes.tokenizer_stage import TokenizerStage
+
+
+def experiment() -> Experiment:
+    # New speakers differ from the known ones far more than new rooms do.
+    speakers = replace(
+        RECORDING_CONDITIONS, tempo=0.25, warp=0.12, colour_db=4, masks=2, low_pass=0.1, reorder=0.7
+    )
+    tokenizer = TokenizerStage(
+        model=SpectralConfig(vae_width=128, decoder_blocks=2, fine_blocks=3),
+        training=muon(2000),
+        vae_rows=4,
+        semantic_rows=24,
+        semantic_augmentation=speakers,
+    )
+    stages = tiny_unistream(speakers, views=30, tts_steps=500, asr_steps=1000, unified_steps=1500)
+    return Experiment((tokenizer, *stages))

@@ -1,0 +1,117 @@
+import json
+import os
+import select
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+
+from tests.conftest import ROOT
+from unistream_jax.audio.files import pcm_bytes, read_audio
+from unistream_jax.audio.resample import resample
+from unistream_jax.cli.main import main
+from unistream_jax.corpora.tones import hum_words
+
+SAID = hum_words("x", ["re", "fa", "do"], "low", np.random.default_rng(1))
+
+
+@pytest.fixture
+def model(smoke):
+    return str(smoke / "export/unistream")
+
+
+@pytest.fixture
+def clip(tmp_path):
+    soundfile.write(
+        tmp_path / "a.wav", np.tile(resample(SAID.audio, 24000, 44100)[:, None], 2), 44100
+    )
+    return str(tmp_path / "a.wav")
+
+
+def test_transcribe_keeps_a_line_per_file_past_a_bad_one(model, clip, capsys):
+    assert main(["transcribe", "--model", model, clip, "lost.wav", clip]) == 1
+    assert capsys.readouterr() == ("re fa do\n\nre fa do\n", "error: lost.wav: no such file\n")
+
+
+def test_transcribe_reads_pcm_and_gives_word_times(model, unistream):
+    pcm = pcm_bytes(resample(SAID.audio, 24000, 16000))
+    result = json.loads(unistream("transcribe", "--model", model, "--json", "-", stdin=pcm).stdout)
+    assert result["text"] == SAID.text
+    ends = [word["end"] for word in result["words"]]
+    np.testing.assert_allclose(ends, [word.end for word in SAID.words], atol=0.45)
+
+
+def test_speak_streams_from_standard_input_and_equals_the_file(model, clip, tmp_path):
+    speak = ["speak", "--model", model, "--voice", clip]
+    assert main([*speak, "--text", "do re mi fa re", "--out", str(tmp_path / "o.wav")]) == 0
+    command = [sys.executable, "-m", "unistream_jax", *speak, "--out", "-"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cpu"}, **pipes
+    ) as process:
+        process.stdin.write(b"\xef\xbb\xbfDo re,\r\nmi fa r")
+        assert select.select([process.stdout], [], [], 120)[0], "no audio before the text ended"
+        pcm, _ = process.communicate(b"e")
+    np.testing.assert_allclose(
+        np.frombuffer(pcm, "<i2") / 32768, read_audio(tmp_path / "o.wav"), atol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("transcribe --model {tmp} {clip}", "not a unistream model"),
+        ("transcribe --model {tmp}/none {clip}", "none: no such folder"),
+        ("transcribe --model {smoke}/tokenizer/model {clip}", "speech tokenizer alone"),
+        ("transcribe --model {model} {model}/config.json", "config.json: cannot be decoded"),
+        ("speak --model {model} --text banana --out {tmp}/o.wav", "cannot say 'banana'"),
+        ("speak --model {model} --text ... --out {tmp}/o.wav", "no words"),
+        ("speak --model {model} --text do --out {tmp}/o.txt", "o.txt: the output must be"),
+        ("speak --model {model} --text do --out {clip}/o.wav", "a.wav"),
+        ("speak --model {model} --text do --voice {clip} --out {clip}", "is the voice prompt"),
+        ("speak --model {model} --text do --voice no.wav --out {tmp}/o.wav", "no.wav: no such"),
+        ("eval asr --model {model} --data {smoke}/corpus/data --split x", "no split 'x'"),
+        ("train {root}/experiments/an4.py --workdir {tmp}/w", "needs --data"),
+        ("train {root}/experiments/smoke.py --workdir {tmp}/w --tts.steps 5", "name=value"),
+        ("prepare {tmp} --format an4 --out {tmp}/d", "holds no utterances"),
+        ("dance", "no command 'dance'"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(
+    smoke, model, clip, tmp_path, capsys, arguments, cause
+):
+    places = {"smoke": smoke, "model": model, "clip": clip, "tmp": tmp_path, "root": ROOT}
+    assert main([argument.format(**places) for argument in arguments.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and cause in line
+    assert [path.name for path in tmp_path.iterdir()] == ["a.wav"]
+
+
+def test_eval_tts_scores_each_utterance(smoke, model, capsys):
+    data = ["--data", str(smoke / "corpus/data"), "--limit", "12"]
+    assert main(["eval", "tts", "--model", model, *data, "--judge", "self", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert len(result["items"]) == 12 and result["wer"] < 40 and result["refused"] == 0
+
+
+def test_help_does_not_import_jax():
+    code = "from unistream_jax.cli.main import *; main(['-h']); sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "figure"),
+    [
+        ("train.py", ["--stages", "tts_teacher", "--steps", "1"], "useful_tokens_per_s"),
+        ("stream.py", ["--seconds", "2"], "real_time_factor"),
+    ],
+)
+def test_benchmarks_run_without_audio_and_data_libraries(script, options, figure):
+    absent = ["grain", "array_record", "orbax", "soundfile", "soxr", "tyro", "jiwer", "pydantic"]
+    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
+    code += f"runpy.run_path('experiments/benchmarks/{script}', run_name='__main__')"
+    command = [sys.executable, "-c", code, "--preset", "toy", "--json", *options]
+    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    assert all(row[figure] > 0 for row in json.loads(output.splitlines()[-1])["results"])

@@ -1,0 +1,97 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.toys import NETWORK, TEXT
+from unistream_jax.corpora.utterance import Word
+from unistream_jax.data import shards
+from unistream_jax.data.labels import Label
+from unistream_jax.data.packing import plan_rows
+from unistream_jax.data.row_source import RowSource, encode_latents, read_latents
+from unistream_jax.data.sequence import Kind
+from unistream_jax.data.shards import DataSet, write_data_set
+from unistream_jax.data.streams import training_stream, validation_batches
+from unistream_jax.data.tasks import AsrTask, Source, TtsTask
+from unistream_jax.errors import UserError
+
+SETTINGS = {"sources": (Source("x"),), "rows": 4, "row_length": 96}
+
+
+def store(folder, frame_counts, first=0):
+    """Every value of utterance `n`'s latents is `n`. Its speaker is `n` modulo 3."""
+    with write_data_set(folder) as writer:
+        for n, frames in enumerate(frame_counts, start=first):
+            label = Label(str(n), str(n % 3), 3200 * frames, (Word("do", 0.0, 0.2),))
+            writer.add("train", label, latents=encode_latents(np.full((frames, 192), n)))
+    return DataSet(folder)["train"]
+
+
+@given(st.lists(st.integers(1, 50), max_size=200), st.integers(0, 9))
+def test_a_plan_places_every_sequence_once_within_capacity(lengths, seed):
+    rows = plan_rows(lengths, 50, np.random.default_rng(seed))
+    assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
+    assert all(0 < sum(lengths[index] for index in row) <= 50 for row in rows)
+
+
+def test_packing_wastes_under_two_percent():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(30, 400, 5000).tolist()
+    assert sum(lengths) / 2048 / len(plan_rows(lengths, 2048, rng)) > 0.98
+
+
+def test_records_span_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 2000)
+    split = store(tmp_path / "data", [3] * 10)
+    assert split.summary.shards == 5
+    assert [read_latents(split, i)[0, 0] for i in range(10)] == [int(x.id) for x in split.labels]
+
+
+def test_a_newer_or_damaged_data_set_is_refused(tmp_path):
+    split = store(tmp_path / "data", [3])
+    next(split.folder.glob("*labels*")).write_bytes(b"junk")
+    with pytest.raises(UserError, match="damaged"):
+        len(split.labels)
+    next(split.folder.glob("*latents*")).unlink()
+    with pytest.raises(UserError, match="missing"):
+        split.read("latents", 0)
+    header = split.folder / "dataset.json"
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 2}))
+    with pytest.raises(UserError, match="version 2"):
+        DataSet(split.folder)
+
+
+def test_sources_are_mixed_by_duration_times_repeats(tmp_path):
+    short, long = store(tmp_path / "a", [2] * 150), store(tmp_path / "b", [30] * 30, first=1000)
+    sources = [RowSource(s, AsrTask(**SETTINGS), TEXT, NETWORK.markers, 0) for s in (short, long)]
+    stream = training_stream(sources, [2, 1], rows=4, seed=0)
+    frames = np.concatenate([(b := stream[n]).acoustic[b.kinds == Kind.SPEECH] for n in range(60)])
+    assert np.mean(frames[:, 0] < 1000) == pytest.approx(600 / 1500, abs=0.02)
+    np.testing.assert_array_equal(stream[17].acoustic, stream[17].acoustic)
+
+
+def test_rejections_are_counted_and_validation_holds_each_example_once(tmp_path):
+    split = store(tmp_path / "data", [5, 33, 40, 6, 200])
+    tts = RowSource(split, TtsTask(**SETTINGS), TEXT, NETWORK.markers, 0, min_draws=50)
+    assert tts.rejections == {"a block has over 32 frames": 3}
+    asr = RowSource(split, AsrTask(**SETTINGS), TEXT, NETWORK.markers, 0)
+    assert asr.rejections == {"longer than a row of 96": 1}
+    batches = validation_batches([asr], rows=4, count=2)
+    assert sum(np.sum(batch.kinds == Kind.SPEECH) for batch in batches) == 5 + 33 + 40 + 6
+
+
+def test_a_voice_prompt_is_another_utterance_of_the_speaker_and_conditions_drop_out(tmp_path):
+    split = store(tmp_path / "data", [4] * 12)
+    source = RowSource(split, TtsTask(**SETTINGS), TEXT, NETWORK.markers, 0, min_draws=1200)
+    conditions = Counter()
+    for example in (e for row in range(len(source)) for e in source.examples(row)):
+        has_text = TEXT.encode_word("do")[0] in example.sequence.tokens
+        conditions[example.voice is not None, has_text] += 1 / 1200
+        if example.voice is not None:
+            voice, own = example.voice[0, 0], example.speech[0, 0]
+            assert voice != own and voice % 3 == own % 3
+    expected = {(True, True): 0.8, (False, True): 0.1, (False, False): 0.1}
+    assert conditions == pytest.approx(expected, abs=0.03)

@@ -1,0 +1,142 @@
+from dataclasses import replace
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests import toys
+from unistream_jax.data.rows import RowShape, pack_row, stack_rows
+from unistream_jax.models.unistream import diffusion
+from unistream_jax.models.unistream.config import Sampling
+from unistream_jax.models.unistream.model import UniStream
+from unistream_jax.models.unistream.objective import UniStreamObjective
+from unistream_jax.models.unistream.presets import PRESETS
+from unistream_jax.train.config import Training
+from unistream_jax.train.optimizer import make_optimizer
+from unistream_jax.train.state import Learner, initial_state
+from unistream_jax.train.step import train_step, weighted_loss
+
+KEY = jax.random.key(0)
+PARAMS = toys.random_weights(toys.MODEL.init_params)
+TEACHERS = {
+    "asr": toys.random_weights(toys.MODEL.init_params, 1),
+    "tts": toys.random_weights(toys.MODEL.init_params, 2),
+}
+
+
+def size(tree):
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_traces_a_whole_step_without_allocating(name):
+    model = UniStream(PRESETS[name], jnp.bfloat16)
+    both = {"asr": model, "tts": model}
+    objective = UniStreamObjective(model, {"asr": 2048, "tts": 2048}, 0.625, teachers=both)
+    learner, optimizer = Learner(model.init_params, objective), make_optimizer(Training(10))
+    state = jax.eval_shape(lambda: initial_state(learner, optimizer, KEY, {}))
+    rows = stack_rows([pack_row([], RowShape(4096, 1500, 1500))] * 2)
+    step = jax.jit(
+        lambda *inputs: train_step(*inputs, learner=learner, optimizer=optimizer, key=KEY)
+    )
+    teachers, batch = dict.fromkeys(both, state.params), dict.fromkeys(both, rows)
+    after, metrics = step.eval_shape(state, teachers, batch)
+    chex.assert_trees_all_equal_shapes_and_dtypes(after, state)
+    assert {"diffusion", "stop_ce", "asr_ce", "velocity_kd", "stop_kl", "asr_kd"} <= set(metrics)
+
+
+def test_the_large_presets_have_vibevoices_sizes():
+    params = jax.eval_shape(UniStream(PRESETS["1.5b"]).init_params, KEY)
+    assert size(params["backbone"]) + size(params["embedding"]) == 1_543_714_304
+    assert size(params["acoustic_connector"]) == 2_462_208
+    assert size(params["semantic_connector"]) == 2_560_512
+    assert size(params["diffusion_head"]) == 123_279_360
+    params = jax.eval_shape(UniStream(PRESETS["7b"]).init_params, KEY)
+    assert size([params[part] for part in ("backbone", "embedding", "lm_head")]) == 7_615_616_512
+
+
+@jax.jit
+def terms_and_gradients(batch):
+    def loss(params):
+        terms = toys.objective(TEACHERS)(params, TEACHERS, batch, KEY)
+        return weighted_loss(terms, {}), terms
+
+    return jax.grad(loss, has_aux=True)(PARAMS)
+
+
+def test_packed_equals_unpacked():
+    packed = terms_and_gradients(toys.batch([[0, 1], [], [3, 2], []]))
+    unpacked = terms_and_gradients(toys.batch([[2], [0], [1], [3]]))
+    chex.assert_trees_all_close(packed, unpacked, rtol=1e-4, atol=1e-4)
+    assert all(term.total > 0 for term in packed[1].values())
+
+
+def test_an_empty_batch_gives_zeros():
+    assert not any(
+        leaf.any() for leaf in jax.tree.leaves(terms_and_gradients(toys.batch([[]] * 4)))
+    )
+
+
+def test_a_teacher_that_equals_its_student_teaches_nothing():
+    same = dict.fromkeys(TEACHERS, PARAMS)
+    terms = jax.jit(toys.objective(same).__call__)(PARAMS, same, toys.batch([[0, 1]]), KEY)
+    for name in ("velocity_kd", "stop_kl", "asr_kd"):
+        assert terms[name].weight > 0 and abs(terms[name].total) < 1e-5
+
+
+def test_the_head_is_conditioned_on_the_position_before_its_frame():
+    rows = toys.batch([[0]])["tts"]
+    slots = rows.frame_slots[0, rows.frame_mask[0]]
+
+    def loss(semantic):
+        batch = {"tts": rows._replace(semantic=semantic)}
+        return toys.objective()(PARAMS, {}, batch, KEY)["diffusion"].total
+
+    used = np.abs(jax.jit(jax.grad(loss))(rows.semantic)[0, slots]).sum(axis=-1) > 0
+    assert used.tolist() == [True] * (len(slots) - 1) + [False]
+
+
+def test_bfloat16_stays_near_float32():
+    objective = toys.objective(model=UniStream(toys.NETWORK, jnp.bfloat16))
+    low = jax.jit(objective.__call__)(PARAMS, {}, toys.batch([[0, 1], [], [3, 2], []]), KEY)
+    _, exact = terms_and_gradients(toys.batch([[0, 1], [], [3, 2], []]))
+    for name in ("diffusion", "stop_ce", "asr_ce"):
+        assert low[name].total.dtype == jnp.float32
+        assert 0 < abs(low[name].total / exact[name].total - 1) < 0.03
+
+
+def test_remat_and_unrolling_change_nothing():
+    backbone = replace(toys.NETWORK.backbone, remat=False, unroll=True)
+    objective = toys.objective(model=UniStream(replace(toys.NETWORK, backbone=backbone)))
+    batch = toys.batch([[0, 1], [], [3, 2], []])
+    terms = jax.jit(objective.__call__)(PARAMS, {}, batch, KEY)
+    chex.assert_trees_all_close(
+        terms, {n: terms_and_gradients(batch)[1][n] for n in terms}, rtol=1e-5
+    )
+
+
+def test_guidance_weights():
+    assert Sampling().branch_weights == (4, -1, -2)
+    assert Sampling(text_guidance=1.5, voice_guidance=1.5).branch_weights == (1.5, 0, -0.5)
+
+
+def test_the_schedule_and_solver_times_are_vibevoices():
+    variances = diffusion.SIGNAL[[0, 500, 999]] ** 2
+    np.testing.assert_allclose(variances, [0.9999587, 0.4922852, 2.43e-9], rtol=1e-3)
+    assert diffusion.solver_times(10).tolist() == [999, 899, 799, 699, 599, 500, 400, 300, 200, 100]
+
+
+@pytest.mark.parametrize("prediction", ["velocity", "clean"])
+def test_the_solver_carries_noise_to_a_known_gaussian(prediction):
+    mean, spread, start = 2.0, 0.5, jnp.array([-1.0, 0.0, 1.5])
+
+    def ideal(x, time):
+        a, s = jnp.asarray(diffusion.SIGNAL)[time], jnp.asarray(diffusion.NOISE)[time]
+        clean = mean + a * spread**2 * (x - a * mean) / ((a * spread) ** 2 + s**2)
+        return diffusion.add_noise(clean, (x - a * clean) / s, time, prediction)[1]
+
+    result = diffusion.solve(ideal, start, diffusion.solver_times(40), 40, prediction)
+    # A first-order solver misses by 0.04.
+    np.testing.assert_allclose(result, mean + spread * start, atol=0.01)

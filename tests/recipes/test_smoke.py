@@ -1,0 +1,116 @@
+"""`experiments/smoke.py` as a user runs it: the toy model must learn both tasks."""
+
+import json
+import shutil
+
+import chex
+import numpy as np
+import pytest
+
+import unistream_jax as us
+from unistream_jax.audio.mel import clip_mel_magnitudes
+from unistream_jax.corpora.tones import PITCHES, RESONANCES, hum_words
+from unistream_jax.data.shards import DataSet
+from unistream_jax.evaluation.asr import evaluate_asr
+from unistream_jax.evaluation.error_rates import error_rates
+from unistream_jax.weights.model_folder import ModelFolder
+
+RNG = np.random.default_rng(0)
+HUMS = {(w, s): hum_words("x", [w], s, RNG).audio for w in RESONANCES for s in PITCHES}
+TEXTS = ["fa re do mi re", "mi do", "do fa mi re fa do re mi", "re", "re mi fa"]
+
+
+@pytest.fixture(scope="module")
+def model(smoke):
+    return us.load(smoke / "export/unistream")
+
+
+def test_it_transcribes_held_out_audio_on_time(smoke, model):
+    scores = evaluate_asr(model, DataSet(smoke / "corpus/data")["validation"])
+    assert scores["wer"] < 10 and scores["words"] > 100
+    assert 0.4 < scores["emission_delay_seconds"] < 0.75
+
+
+def nearest_hums(audio):
+    """A judge that shares nothing with the model: the nearest template, frame by frame."""
+
+    def unit(x):
+        return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+    templates = unit(np.stack([clip_mel_magnitudes(hum).mean(axis=0) for hum in HUMS.values()]))
+    mel = clip_mel_magnitudes(audio)
+    loud = mel[mel.max(axis=1) > 0.3 * mel.max()]
+    return [list(HUMS)[index] for index in (unit(loud) @ templates.T).argmax(axis=1)]
+
+
+@pytest.mark.parametrize("speaker", PITCHES)
+def test_it_speaks_the_text_in_the_prompts_voice(model, speaker):
+    voice = hum_words("x", ["mi", "do"], speaker, RNG).audio, 24000
+    heard, voices = [], []
+    for text in TEXTS:
+        words, speakers = zip(*nearest_hums(model.synthesize(text, voice)), strict=True)
+        steady = [w for i, w in enumerate(words) if words[i : i + 6] == (w,) * 6]
+        heard.append(" ".join(w for i, w in enumerate(steady) if steady[i - 1 : i] != [w]))
+        voices += speakers
+    assert error_rates(TEXTS, heard)["wer"] < 20
+    assert voices.count(speaker) > 0.8 * len(voices)
+
+
+def test_silence_transcribes_to_nothing(model):
+    assert model.transcribe(np.zeros(30 * 24000)) == []
+    assert model.transcribe(RNG.normal(0, 0.002, 10 * 16000), 16000) == []
+
+
+def test_the_work_folder_holds_logs_and_the_tokenizer_stayed_frozen(smoke):
+    last = json.loads((smoke / "unified/metrics.jsonl").read_text().splitlines()[-1])
+    terms = {"diffusion", "stop_ce", "asr_ce", "velocity_kd", "stop_kl", "asr_kd"}
+    assert last["loss"] == pytest.approx(sum(last[name] for name in terms), rel=1e-4)
+    assert {f"validation/{name}" for name in terms} < set(last)
+    assert json.loads((smoke / "unified/rows.json").read_text())["tts from tts_latents"]["rows"] > 0
+    first, final = (
+        ModelFolder.open(smoke / name) for name in ("tokenizer/model", "export/unistream")
+    )
+    chex.assert_trees_all_equal(first.params["speech_tokenizer"], final.params["speech_tokenizer"])
+
+
+def test_the_same_command_resumes_and_a_changed_one_is_refused(smoke, unistream, tmp_path):
+    workdir = shutil.copytree(smoke, tmp_path / "copy")
+    command = "train", "experiments/smoke.py", "--workdir", workdir
+    for change in ("tts.training.steps=7", "seed=1", "corpus.utterances=9"):
+        result = unistream(*command, change)
+        (line,) = result.stderr.decode().splitlines()
+        assert result.returncode == 1 and f"was made with {change.split('=')[0]} = " in line
+
+    newest = max((workdir / "unified/checkpoints").iterdir(), key=lambda path: int(path.name))
+    for folder in (workdir / "export", workdir / "unified/model", newest):
+        shutil.rmtree(folder)
+    log = unistream(*command).stderr.decode()
+    assert "tts: already done" in log and "unified: resuming after step" in log
+    weights = "export/unistream/model.safetensors"
+    assert (workdir / weights).read_bytes() == (smoke / weights).read_bytes()
+
+
+def test_stage_two_starts_from_the_tts_specialist_and_runs_without_teachers(
+    smoke, unistream, tmp_path
+):
+    workdir = shutil.copytree(
+        smoke, tmp_path / "w", ignore=shutil.ignore_patterns("unified", "export")
+    )
+    changes = (
+        "asr_teacher=none",
+        "tts_teacher=none",
+        "training.steps=1",
+        "training.learning_rate=1e-6",
+    )
+    overrides = [f"unified.{change}" for change in changes]
+    assert (
+        unistream("train", "experiments/smoke.py", "--workdir", workdir, *overrides).returncode == 0
+    )
+    logged = json.loads((workdir / "unified/metrics.jsonl").read_text())
+    assert logged["loss"] == pytest.approx(
+        logged["diffusion"] + logged["stop_ce"] + logged["asr_ce"]
+    )
+    specialist, unified = (
+        ModelFolder.open(workdir / name / "model") for name in ("tts", "unified")
+    )
+    chex.assert_trees_all_close(unified.params, specialist.params, atol=1e-5)

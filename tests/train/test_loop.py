@@ -1,0 +1,93 @@
+import json
+
+import chex
+import grain
+import jax
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from unistream_jax.errors import UserError
+from unistream_jax.losses.term import masked_term
+from unistream_jax.train.config import Parallelism, Training
+from unistream_jax.train.loop import Feed, train
+from unistream_jax.train.state import Learner
+from unistream_jax.train.trainer import Trainer
+
+
+def noisy_regression(params, constants, batch, key):
+    error = batch @ params["fit"]["kernel"] - batch + 0.01 * jax.random.normal(key, (4,))
+    return {"error": masked_term(error**2, np.ones(error.shape, bool))}
+
+
+def batch(index):
+    return np.random.default_rng(index).normal(size=(8, 4)).astype(np.float32)
+
+
+def run(folder, make_batch=batch, fsdp=1, optimizer="adamw"):
+    learner = Learner(
+        lambda key: {"fit": {"kernel": jax.random.normal(key, (4, 4))}}, noisy_regression
+    )
+    config = Training(
+        30,
+        0.2,
+        optimizer,
+        log_every=2,
+        validate_every=15,
+        checkpoint_every=7,
+        max_skipped_in_a_row=3,
+    )
+    trainer = Trainer(learner, config, Parallelism(fsdp=fsdp), devices=jax.devices()[:fsdp])
+    batches = grain.MapDataset.range(1000).map(make_batch)
+    feed = Feed(batches, 1.0, [batch(999)], lambda params: {"tone": np.sin(np.arange(240))})
+    return jax.device_get(train(trainer, feed, folder))
+
+
+def logged(folder):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if "second" not in name} for line in lines]
+
+
+def interrupt(folder, **settings):
+    def failing(index):
+        if index == 19:
+            raise ConnectionError
+        return batch(index)
+
+    with pytest.raises(ConnectionError):
+        run(folder, failing, **settings)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_resumed_equals_uninterrupted(tmp_path, optimizer):
+    whole = run(tmp_path / "whole", optimizer=optimizer)
+    interrupt(tmp_path / "parts", optimizer=optimizer)
+    assert logged(tmp_path / "parts")[-1]["step"] == 18  # Past the checkpoint at 14.
+    with (tmp_path / "parts" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2')
+    seen = []
+    resumed = run(tmp_path / "parts", lambda n: seen.append(n) or batch(n), optimizer=optimizer)
+    assert sorted(seen) == list(range(14, 30))
+    chex.assert_trees_all_equal(resumed, whole)
+    assert logged(tmp_path / "parts") == logged(tmp_path / "whole")
+    assert logged(tmp_path / "whole")[-1]["loss"] < logged(tmp_path / "whole")[0]["loss"] / 4
+
+
+def test_a_run_resumes_on_another_mesh(tmp_path):
+    interrupt(tmp_path / "parts", fsdp=4)
+    chex.assert_trees_all_close(run(tmp_path / "parts"), run(tmp_path / "whole"), atol=1e-4)
+
+
+def test_tensorboard_gets_scalars_and_audio(tmp_path):
+    run(tmp_path)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert [event.step for event in events.Scalars("validation/error")] == [15, 30]
+    assert events.Scalars("loss")[-1].value == pytest.approx(logged(tmp_path)[-1]["loss"])
+    assert events.Audio("tone")[0].sample_rate == 24000
+
+
+def test_single_bad_steps_are_counted_and_a_run_of_them_stops_training(tmp_path):
+    run(tmp_path / "few", lambda n: batch(n) * (np.nan if n in (3, 4, 9) else 1))
+    assert logged(tmp_path / "few")[-1]["skipped"] == 3
+    with pytest.raises(UserError, match=r"3 non-finite steps in a row \(in error"):
+        run(tmp_path / "many", lambda n: batch(n) * (np.nan if n > 8 else 1))

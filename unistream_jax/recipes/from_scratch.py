@@ -1,0 +1,68 @@
+"""Settings under which a small Uni-Stream learns from under an hour of speech, on a CPU."""
+
+from dataclasses import replace
+
+from unistream_jax.data.asr_layout import AsrLayout
+from unistream_jax.data.augment import Augmentation
+from unistream_jax.data.tasks import AsrTask, Source, TtsTask
+from unistream_jax.data.tts_layouts import TimeAlignedLayout
+from unistream_jax.models.unistream.config import Sampling
+from unistream_jax.models.unistream.objective import DiffusionTraining
+from unistream_jax.models.unistream.presets import PRESETS
+from unistream_jax.recipes.experiment import Stage
+from unistream_jax.recipes.latents_stage import LatentsStage
+from unistream_jax.recipes.two_stage import two_stages
+from unistream_jax.train.config import Training
+
+# Other rooms, microphones, levels and word orders, and stretches with no speech.
+RECORDING_CONDITIONS = Augmentation(
+    delay=True,
+    tempo=0.12,
+    warp=0.04,
+    gain_db=20,
+    colour_db=3,
+    noise=0.4,
+    low_pass=0.3,
+    reorder=0.6,
+    pause=0.06,
+    speechless=0.03,
+)
+
+
+def muon(steps: int, learning_rate: float = 6e-3) -> Training:
+    return Training(steps, learning_rate, "muon", warmup_share=0.03, weight_decay=0.05)
+
+
+def tiny_unistream(
+    asr_augmentation: Augmentation, views: int, tts_steps: int, asr_steps: int, unified_steps: int
+) -> tuple[Stage, ...]:
+    """Every stage that follows the tokenizer's.
+
+    Jitter in the word ends teaches the model to carry on after a block that it cut a little early
+    or late. Short windows leave it no room to learn whole utterances by heart.
+    """
+    latents = (
+        LatentsStage(
+            name="tts_latents",
+            normalize_loudness=True,
+            views=views,
+            augmentation=Augmentation(reorder=0.75, jitter_seconds=0.02),
+        ),
+        LatentsStage(
+            name="asr_latents",
+            normalize_loudness=False,
+            views=views,
+            augmentation=replace(asr_augmentation, jitter_seconds=0.04),
+        ),
+    )
+    asr_layout, tts_layout = AsrLayout(window=24), TimeAlignedLayout(voice_frames=10, window=28)
+    return latents + two_stages(
+        PRESETS["tiny"],
+        AsrTask(sources=(Source("asr_latents"),), rows=8, row_length=128, layout=asr_layout),
+        TtsTask(sources=(Source("tts_latents"),), rows=8, row_length=128, layout=tts_layout),
+        tts_training=muon(tts_steps),
+        asr_training=muon(asr_steps),
+        unified_training=muon(unified_steps, 4e-3),
+        diffusion=DiffusionTraining(draws=1, skew=2.0, feedback_noise=0.4, name_words=True),
+        sampling=Sampling(steps=4, text_guidance=2.0, voice_guidance=2.0, temperature=0.0),
+    )
