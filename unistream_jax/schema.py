@@ -1,7 +1,7 @@
 """Checked conversion between JSON values and typed dataclasses."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from unistream_jax.errors import UserError
 
@@ -20,7 +20,7 @@ def parse(kind: type[T], value: Any, origin: str, ignore_unknown: bool = False) 
     import pydantic
 
     try:
-        return _adapter(kind).validate_python(value, extra="ignore" if ignore_unknown else "forbid")
+        return _adapter(cast(Any, kind)).validate_python(value, extra="ignore" if ignore_unknown else "forbid")
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))

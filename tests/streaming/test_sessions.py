@@ -114,7 +114,7 @@ def test_tts_frames_equal_the_teacher_forced_ones_with_the_papers_guidance(monke
         0
     ]
     words = [toys.TEXT.encode_word(word) for word in TEXT.split()]
-    ends = np.repeat(block_ends, 2).tolist()
+    ends = np.resize(np.repeat(block_ends, 2), len(words)).tolist()
 
     def around_frames(voice, with_text):
         count = 0 if voice is None else len(voice)

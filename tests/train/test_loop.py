@@ -30,7 +30,7 @@ def run(folder, make_batch=batch, fsdp=1, optimizer="adamw"):
     )
     config = Training(
         30,
-        0.2,
+        0.6,
         optimizer,
         log_every=2,
         validate_every=15,

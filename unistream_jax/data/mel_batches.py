@@ -18,7 +18,7 @@ from unistream_jax.audio.mel import (
 )
 from unistream_jax.audio.timebase import FRAME_RATE
 from unistream_jax.corpora.utterance import Word
-from unistream_jax.data.augment import Augmentation, Clip
+from unistream_jax.data.augment import Augmentation, Clip, Mel
 from unistream_jax.data.shards import Split
 from unistream_jax.text.tokenizer import TextTokenizer
 
@@ -64,13 +64,14 @@ class MelRows:
         self, indices: Sequence[int], augmentation: Augmentation, rng: np.random.Generator
     ) -> Iterator[Clip]:
         while True:
-            clip = self._clip(indices[rng.integers(len(indices))])
+            clip = self._clip(indices[int(rng.integers(len(indices)))])
             yield augmentation(_excerpt(clip, self.frames / FRAME_RATE, rng), rng)
 
     def plain(
         self, augmentation: Augmentation, rng: np.random.Generator
     ) -> Float[np.ndarray, "mels bins"]:
-        mels, length = [], self.frames * MELS_PER_FRAME
+        mels: list[Mel] = []
+        length = self.frames * MELS_PER_FRAME
         clips = self._clips(range(len(self.split)), augmentation, rng)
         while sum(map(len, mels)) < length:
             mels.append(next(clips).mel)

@@ -39,7 +39,7 @@ class _Draw(NamedTuple):
 
     utterance: int
     voice: int = 0
-    voice_frames: int = 0
+    voice_frames: range = range(0)
     with_text: bool = True
 
 
@@ -71,7 +71,8 @@ class RowSource:
         self.rejections: Counter[str] = Counter()
         self._draws: list[_Draw] = []
         needs = []
-        for attempt in range(len(split) * max(1, math.ceil(min_draws / len(split)))):
+        passes = max(1, math.ceil(min_draws / len(split)))
+        for attempt in range(passes * len(split)):
             draw = self._draw(attempt % len(split), rng)
             try:
                 needs.append(self._needs(draw))
@@ -86,7 +87,7 @@ class RowSource:
         self.padding = 1 - float(used[:, 0].mean()) / task.row_length
         frames = sum(split.labels[draw.utterance].frames for draw in self._draws)
         self.seconds_per_row = frames / FRAME_RATE / max(len(self), 1)
-        self.seconds = frames / FRAME_RATE / max(1, math.ceil(min_draws / len(split)))
+        self.seconds = frames / FRAME_RATE / passes
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -104,7 +105,9 @@ class RowSource:
             if labels[other].id != labels[index].id:  # Its own audio would give the words away.
                 longest = task.layout.voice_frames
                 frames = int(rng.integers(math.ceil(longest / 4), longest + 1))
-                return _Draw(index, other, min(frames, labels[other].frames))
+                words, total = labels[other].words, labels[other].frames
+                first = frames_until(words[0].start, total) - 1 if words else 0
+                return _Draw(index, other, range(first, min(first + frames, total)))
         return _Draw(index)
 
     def _sequence(self, draw: _Draw) -> Interleaved:
@@ -118,7 +121,7 @@ class RowSource:
         if isinstance(self._task, AsrTask):
             return self._task.layout.build(self._markers, words, ends, frames)
         return self._task.layout.build(
-            self._markers, words, ends, frames, draw.voice_frames, draw.with_text
+            self._markers, words, ends, frames, len(draw.voice_frames), draw.with_text
         )
 
     def _needs(self, draw: _Draw) -> RowShape:
@@ -133,7 +136,7 @@ class RowSource:
             draw = self._draws[index]
             voice = None
             if draw.voice_frames:
-                voice = read_latents(self.split, draw.voice)[: draw.voice_frames]
+                voice = read_latents(self.split, draw.voice)[draw.voice_frames]
             speech = read_latents(self.split, draw.utterance)
             identifier = (self._first_id + index) % 2**32
             examples.append(Example(identifier, self._sequence(draw), speech, voice))

@@ -61,7 +61,7 @@ def align_words(
     for index, word in enumerate(words):
         letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKD", word.lower())))
         letters = _LETTER_NAMES.get(letters, letters)
-        spelling = [symbols.get(letter, wildcard) for letter in letters] or [wildcard]
+        spelling = [symbols.get(letter, wildcard) for letter in letters or "?"]
         targets += [*spelling, separator]
         owners += [index] * len(spelling) + [-1]
     if len(targets) - 1 > len(log_probs):

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,11 @@ class ListenState(NamedTuple):
 class AudioBlock(NamedTuple):
     """`samples` fill the positions whose kind is SPEECH; `counts` positions are in use."""
 
-    samples: Float[Array, "slots samples"]
-    tokens: Int[Array, "slots width"]
-    kinds: Int[Array, "slots width"]
-    counts: Int[Array, " slots"]
-    terminators: Int[Array, " slots"]
+    samples: Float[Any, "slots samples"]
+    tokens: Int[Any, "slots width"]
+    kinds: Int[Any, "slots width"]
+    counts: Int[Any, " slots"]
+    terminators: Int[Any, " slots"]
 
 
 class Written(NamedTuple):

@@ -48,7 +48,7 @@ class TtsSession:
         self._words: PendingWords = deque()
         self._block: Block | None = None
         self._frames_left = self._frames_spoken = self._tokens_fed = 0
-        self._closed = self._finished = False
+        self._closed = self._read_last_block = self._finished = False
         self.cut_offs = 0
 
         latents = self._encode_voice(voice)
@@ -116,7 +116,7 @@ class TtsSession:
         self._unread = [Interleaved() for _ in range(BRANCHES)]
 
     def _open_block(self) -> bool:
-        if self._tokens_fed:
+        if self._tokens_fed and not self._read_last_block:
             self._block = self._layout.take_block(self._markers, self._words, self._closed)
         if self._block is None:
             return False
@@ -125,8 +125,7 @@ class TtsSession:
         self._read()
         limit = self._layout.frame_limit(self._tokens_fed, self._frames_spoken)
         self._frames_left = self._block.frames or limit
-        if self._block.last:
-            self._tokens_fed = 0
+        self._read_last_block = self._block.last
         return True
 
     def _speak_frame(self) -> Samples:

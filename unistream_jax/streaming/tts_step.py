@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,10 +33,10 @@ class SpeakState(NamedTuple):
 class Reading(NamedTuple):
     """Each branch reads its first `counts` positions."""
 
-    tokens: Int[Array, "slots branches read_width"]
-    kinds: Int[Array, "slots branches read_width"]
-    acoustic: Float[Array, "slots branches read_width acoustic"]
-    counts: Int[Array, "slots branches"]
+    tokens: Int[Any, "slots branches read_width"]
+    kinds: Int[Any, "slots branches read_width"]
+    acoustic: Float[Any, "slots branches read_width acoustic"]
+    counts: Int[Any, "slots branches"]
 
 
 class Frame(NamedTuple):

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 
 import jax
-import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
@@ -41,10 +40,10 @@ def tree_shardings(tree: PyTree, mesh: Mesh) -> PyTree:
     def sharding(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
         axes = next(axes for pattern, axes in RULES if re.search(pattern + "$", name))
-        padded = ((None,) * np.ndim(leaf) + axes)[len(axes) :]
+        padded = ((None,) * leaf.ndim + axes)[len(axes) :]
         fitting = [
             axis if axis and size % mesh.shape[axis] == 0 else None
-            for axis, size in zip(padded, np.shape(leaf), strict=True)
+            for axis, size in zip(padded, leaf.shape, strict=True)
         ]
         return NamedSharding(mesh, PartitionSpec(*fitting))
 

@@ -119,7 +119,7 @@ class SpectralTokenizer(SpeechTokenizer):
 
     def decode(self, acoustic: Float[Array, "batch frames acoustic"]) -> Decoded:
         log_mel = nn.relu(self.decode_mel(acoustic))
-        state = self.get_variable(STREAM, "phase") or phase.silent_state(len(acoustic))
+        state = self.get_variable(STREAM, "phase", phase.silent_state(len(acoustic)))
         state, audio = phase.reconstruct(state, log_mel, self.config.phase_rounds)
         self.put_variable(STREAM, "phase", state)
         return Decoded(audio, self.semantic(log_mel))

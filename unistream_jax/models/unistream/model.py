@@ -51,7 +51,7 @@ class UniStream(nn.Module):
 
     @nn.nowrap
     def with_params(self, params: PyTree) -> "UniStream":
-        return self.bind({"params": params})
+        return self.bind({"params": jax.tree.map(jnp.asarray, params)})
 
     @nn.nowrap
     def init_params(self, key: PRNGKeyArray) -> PyTree:
