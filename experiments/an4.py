@@ -20,10 +20,9 @@ def experiment() -> Experiment:
     )
     tokenizer = TokenizerStage(
         model=SpectralConfig(vae_width=128, decoder_blocks=2, fine_blocks=3),
-        training=muon(2000),
-        vae_rows=4,
+        training=muon(3000),
         semantic_rows=24,
         semantic_augmentation=speakers,
     )
-    stages = tiny_unistream(speakers, views=30, tts_steps=500, asr_steps=1000, unified_steps=1500)
+    stages = tiny_unistream(speakers, views=30, tts_steps=400, asr_steps=400, unified_steps=1800)
     return Experiment((tokenizer, *stages))

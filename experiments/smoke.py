@@ -47,11 +47,11 @@ def experiment() -> Experiment:
             row_length=64,
             layout=TimeAlignedLayout(voice_frames=4, window=20),
         ),
-        tts_training=training(400),
+        tts_training=training(800),
         asr_training=training(300),
         unified_training=training(400),
         variant="both_teachers",
-        diffusion=DiffusionTraining(draws=1, skew=2.0, name_words=True),
+        diffusion=DiffusionTraining(draws=1, skew=2.0, feedback_noise=0.8, name_words=True),
         sampling=Sampling(steps=2, text_guidance=1.5, voice_guidance=1.5, temperature=0.0),
     )
     return Experiment(
@@ -67,7 +67,7 @@ def experiment() -> Experiment:
                 name="tts_latents",
                 normalize_loudness=True,
                 views=4,
-                augmentation=Augmentation(reorder=1.0),
+                augmentation=Augmentation(delay=True, reorder=1.0),
             ),
             LatentsStage(
                 name="asr_latents", normalize_loudness=False, views=8, augmentation=varied

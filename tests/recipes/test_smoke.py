@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import unistream_jax as us
-from unistream_jax.audio.mel import clip_mel_magnitudes
+from unistream_jax.audio.loudness import normalize_loudness
+from unistream_jax.audio.mel import clip_mel_magnitudes, compress
 from unistream_jax.corpora.tones import PITCHES, RESONANCES, hum_words
 from unistream_jax.data.shards import DataSet
 from unistream_jax.evaluation.asr import evaluate_asr
@@ -34,13 +35,14 @@ def test_it_transcribes_held_out_audio_on_time(smoke, model):
 def nearest_hums(audio):
     """A judge that shares nothing with the model: the nearest template, frame by frame."""
 
-    def unit(x):
-        return x / np.linalg.norm(x, axis=-1, keepdims=True)
+    def shapes(samples):
+        log_mel = compress(clip_mel_magnitudes(normalize_loudness(samples)))
+        loud = log_mel[log_mel.max(axis=1) > 2.5]
+        return (loud - loud.mean(axis=1, keepdims=True)) / loud.std(axis=1, keepdims=True)
 
-    templates = unit(np.stack([clip_mel_magnitudes(hum).mean(axis=0) for hum in HUMS.values()]))
-    mel = clip_mel_magnitudes(audio)
-    loud = mel[mel.max(axis=1) > 0.3 * mel.max()]
-    return [list(HUMS)[index] for index in (unit(loud) @ templates.T).argmax(axis=1)]
+    templates = np.stack([shapes(hum).mean(axis=0) for hum in HUMS.values()])
+    distances = np.linalg.norm(shapes(audio)[:, None] - templates, axis=-1)
+    return [list(HUMS)[index] for index in distances.argmin(axis=1)]
 
 
 @pytest.mark.parametrize("speaker", PITCHES)
@@ -63,7 +65,7 @@ def test_silence_transcribes_to_nothing(model):
 
 def test_the_work_folder_holds_logs_and_the_tokenizer_stayed_frozen(smoke):
     last = json.loads((smoke / "unified/metrics.jsonl").read_text().splitlines()[-1])
-    terms = {"diffusion", "stop_ce", "asr_ce", "velocity_kd", "stop_kl", "asr_kd"}
+    terms = {"diffusion", "stop_ce", "asr_ce", "velocity_kd", "stop_kl", "asr_kd", "word_ce"}
     assert last["loss"] == pytest.approx(sum(last[name] for name in terms), rel=1e-4)
     assert {f"validation/{name}" for name in terms} < set(last)
     assert json.loads((smoke / "unified/rows.json").read_text())["tts from tts_latents"]["rows"] > 0
@@ -108,7 +110,7 @@ def test_stage_two_starts_from_the_tts_specialist_and_runs_without_teachers(
     )
     logged = json.loads((workdir / "unified/metrics.jsonl").read_text())
     assert logged["loss"] == pytest.approx(
-        logged["diffusion"] + logged["stop_ce"] + logged["asr_ce"]
+        sum(logged[name] for name in ("diffusion", "stop_ce", "asr_ce", "word_ce"))
     )
     specialist, unified = (
         ModelFolder.open(workdir / name / "model") for name in ("tts", "unified")

@@ -33,7 +33,7 @@ class Augmentation:
     noise: float = 0.0  # The chance of background noise.
     low_pass: float = 0.0  # The chance of losing the top of the band, as at a lower sample rate.
     masks: int = 0  # This many bands and moments are blurred out.
-    reorder: float = 0.0  # The chance that words are drawn anew from the clip's own.
+    reorder: float = 0.0  # The chance that the words are shuffled.
     pause: float = 0.0  # The chance of a pause at each word boundary.
     speechless: float = 0.0  # The chance that only the background is left.
     jitter_seconds: float = 0.0  # Up to this much error in each word's end.
@@ -73,7 +73,7 @@ class Augmentation:
         order = np.arange(len(words))
         if rng.random() < self.reorder:
             # The last word is drawn out and falls in pitch, so it stays last.
-            order[:-1] = rng.integers(max(len(words) - 1, 1), size=len(words) - 1)
+            rng.shuffle(order[:-1])
         quiet = mel[np.argsort(mel.sum(axis=1))[:4]] * (rng.random() < 0.7)
         pieces, moved = [mel[: cuts[0]]], []
         for index in [*order, None]:

@@ -14,8 +14,8 @@ class PiperCorpusStage(Stage):
     """Two Piper voices read sentences, digit strings and random word orders."""
 
     name: str = "corpus"
-    utterances: int = 800
-    held_out: int = 60  # In each of the splits validation, test-words and test-sentences.
+    utterances: int = 1400
+    held_out: int = 80  # In each of the splits validation, test-words and test-sentences.
     output = "data"
 
     def __post_init__(self) -> None:

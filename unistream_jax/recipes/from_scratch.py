@@ -29,7 +29,7 @@ RECORDING_CONDITIONS = Augmentation(
 )
 
 
-def muon(steps: int, learning_rate: float = 6e-3) -> Training:
+def muon(steps: int, learning_rate: float = 8e-3) -> Training:
     return Training(steps, learning_rate, "muon", warmup_share=0.03, weight_decay=0.05)
 
 
@@ -38,21 +38,21 @@ def tiny_unistream(
 ) -> tuple[Stage, ...]:
     """Every stage that follows the tokenizer's.
 
-    Jitter in the word ends teaches the model to carry on after a block that it cut a little early
-    or late. Short windows leave it no room to learn whole utterances by heart.
+    Jitter in the word ends teaches ASR to neither repeat nor drop a word that ends at a block's
+    edge. Short windows leave it no room to learn whole utterances by heart.
     """
     latents = (
         LatentsStage(
             name="tts_latents",
             normalize_loudness=True,
             views=views,
-            augmentation=Augmentation(reorder=0.75, jitter_seconds=0.02),
+            augmentation=Augmentation(delay=True, reorder=0.75),
         ),
         LatentsStage(
             name="asr_latents",
             normalize_loudness=False,
             views=views,
-            augmentation=replace(asr_augmentation, jitter_seconds=0.04),
+            augmentation=replace(asr_augmentation, jitter_seconds=0.1),
         ),
     )
     asr_layout, tts_layout = AsrLayout(window=24), TimeAlignedLayout(voice_frames=10, window=28)
@@ -60,9 +60,10 @@ def tiny_unistream(
         PRESETS["tiny"],
         AsrTask(sources=(Source("asr_latents"),), rows=8, row_length=128, layout=asr_layout),
         TtsTask(sources=(Source("tts_latents"),), rows=8, row_length=128, layout=tts_layout),
-        tts_training=muon(tts_steps),
-        asr_training=muon(asr_steps),
-        unified_training=muon(unified_steps, 4e-3),
-        diffusion=DiffusionTraining(draws=1, skew=2.0, feedback_noise=0.4, name_words=True),
-        sampling=Sampling(steps=4, text_guidance=2.0, voice_guidance=2.0, temperature=0.0),
+        tts_training=muon(tts_steps, 1.2e-2),
+        asr_training=muon(asr_steps, 1.2e-2),
+        unified_training=muon(unified_steps),
+        diffusion=DiffusionTraining(draws=3, skew=1.5, feedback_noise=0.4, name_words=True),
+        sampling=Sampling(steps=4, text_guidance=1.5, voice_guidance=1.5, temperature=0.0),
+        tts_loss_weights={"word_ce": 0.3, "stop_ce": 0.5},
     )

@@ -10,10 +10,10 @@ from unistream_jax.recipes.tokenizer_stage import TokenizerStage
 def quickstart() -> Experiment:
     tokenizer = TokenizerStage(
         model=SpectralConfig(vae_width=128, decoder_blocks=2),
-        training=muon(700),
+        training=muon(1200),
         semantic_augmentation=RECORDING_CONDITIONS,
     )
     stages = tiny_unistream(
-        RECORDING_CONDITIONS, views=20, tts_steps=1000, asr_steps=500, unified_steps=1000
+        RECORDING_CONDITIONS, views=12, tts_steps=900, asr_steps=400, unified_steps=1300
     )
     return Experiment((PiperCorpusStage(), tokenizer, *stages))

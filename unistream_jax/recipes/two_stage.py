@@ -1,5 +1,6 @@
 """The paper's recipe: two specialists, then one model for both tasks."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -25,6 +26,7 @@ def two_stages(
     variant: Variant = "tts_teacher",
     diffusion: DiffusionTraining = DiffusionTraining(),
     sampling: Sampling = Sampling(),
+    tts_loss_weights: Mapping[str, float] | None = None,
 ) -> tuple[Stage, ...]:
     """The stages `tts`, `asr`, `unified` and `export`, to follow the tokenizer and its latents."""
     speaker = UniStreamStage(
@@ -35,6 +37,7 @@ def two_stages(
         training=tts_training,
         diffusion=diffusion,
         sampling=sampling,
+        loss_weights=dict(tts_loss_weights or {}),
     )
     listener = UniStreamStage(
         name="asr", start="tokenizer", model=model, asr=asr, training=asr_training
