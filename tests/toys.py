@@ -30,6 +30,7 @@ SPECTRAL = SpectralConfig(
 )
 ASR = AsrLayout(max_block_tokens=3, window=12)
 TTS = TimeAlignedLayout(max_block_frames=6, voice_frames=4, window=12)
+DIFFUSION = DiffusionTraining(draws=2, feedback_noise=0.3, name_words=True)
 
 
 def random_weights(init, seed=0):
@@ -68,4 +69,4 @@ def batch(rows):
 def objective(teachers=(), model=MODEL):
     windows = {"asr": ASR.window, "tts": TTS.window}
     teachers = dict.fromkeys(teachers, model)
-    return UniStreamObjective(model, windows, 0.3, DiffusionTraining(draws=2), teachers)
+    return UniStreamObjective(model, windows, 0.3, DIFFUSION, teachers)

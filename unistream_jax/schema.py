@@ -20,7 +20,9 @@ def parse(kind: type[T], value: Any, origin: str, ignore_unknown: bool = False) 
     import pydantic
 
     try:
-        return _adapter(cast(Any, kind)).validate_python(value, extra="ignore" if ignore_unknown else "forbid")
+        return _adapter(cast(Any, kind)).validate_python(
+            value, extra="ignore" if ignore_unknown else "forbid"
+        )
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))

@@ -87,7 +87,7 @@ def main() -> None:
     def listen() -> Iterator[float]:
         session = model.listen()
         for _ in range(options.seconds):
-            session.feed(noise[:SAMPLE_RATE])
+            session.feed(noise[:SAMPLE_RATE], SAMPLE_RATE)
             yield 1.0
         session.close()
 

@@ -81,6 +81,8 @@ def test_integer_samples_are_scaled_and_transposed_audio_is_refused():
     assert to_mono(np.array([[16384, 0]], np.int16)).tolist() == [0.25]
     with pytest.raises(UserError, match="time, channels"):
         to_mono(np.zeros((2, 16000)))
+    with pytest.raises(UserError, match="reach 16384"):
+        to_mono(np.array([16384.0]))
 
 
 def test_loudness():

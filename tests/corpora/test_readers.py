@@ -68,10 +68,12 @@ def test_librispeech_keeps_its_test_sets_apart(tmp_path):
         write(folder / f"{speaker}-9-0.FLAC")
         write(folder / f"{speaker}-9.trans.txt", f"{speaker}-9-0 A B\r\n")
     write(folder / "2-9.trans.txt", "2-9-0 A B\n2-9-1 LOST\n")
+    unlisted = write(folder / "2-9-2.flac")
     assert summary(read_librispeech(tmp_path)) == [
         ("1", ["A", "B"], "test-clean"),
         ("2", ["A", "B"], None),
         f"{folder / '2-9.trans.txt'}:2: no audio file is named 2-9-1",
+        f"{unlisted}: no transcript lists it",
     ]
 
 

@@ -56,6 +56,7 @@ def test_time_aligned_repeats_lookahead_words_and_supervises_each_stop():
         "T<..>abb|cd<...>cd|e<..>e|<...>",
         "           ...>     ..>   ...> ",
     )
+    assert sequence.spoken == [1, 1, 2, 3, 4, NO_TARGET, NO_TARGET, NO_TARGET]
     assert sequence.prefix == 5 and sequence.kinds[2:4] == [Kind.VOICE] * 2
 
 

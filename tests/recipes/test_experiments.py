@@ -27,11 +27,13 @@ def test_overrides_are_typed_and_applied_together():
             "tts.tts.layout.tokens=4",
             "unified.asr_teacher=none",
             "parallelism.pmap=true",
+            "tokenizer.loss_weights.kl=0.5",
         ],
     )
     assert (experiment.seed, experiment.parallelism.pmap) == (3, True)
     assert experiment["tts"].training.learning_rate == 0.01
     assert experiment["tts"].tts.layout == FixedRatioLayout(tokens=4)
+    assert experiment["tokenizer"].loss_weights == {"mel": 5, "kl": 0.5}
     assert experiment["unified"].teachers == {"tts": "tts"}
 
 

@@ -59,7 +59,7 @@ def test_it_speaks_the_text_in_the_prompts_voice(model, speaker):
 
 
 def test_silence_transcribes_to_nothing(model):
-    assert model.transcribe(np.zeros(30 * 24000)) == []
+    assert model.transcribe(np.zeros(30 * 24000), 24000) == []
     assert model.transcribe(RNG.normal(0, 0.002, 10 * 16000), 16000) == []
 
 

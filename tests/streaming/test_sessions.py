@@ -82,7 +82,7 @@ def record(monkeypatch, step_class, method):
 @pytest.mark.parametrize("samples", [2 * 3200 + 5, 27 * 3200, 29 * 3200 - 1])
 def test_asr_logits_equal_the_teacher_forced_ones(monkeypatch, samples):
     steps = record(monkeypatch, AsrStep, "__call__")
-    model().transcribe(NOISE[:samples])
+    model().transcribe(NOISE[:samples], 24000)
     latents = tokenizer("encode", np.pad(NOISE[:samples], (0, -samples % FRAME_SAMPLES))[None])
     speech = np.concatenate(latents, axis=-1)[0]
     tokens = [step.tokens[0, : step.counts[0]].tolist() for step in steps]
@@ -192,15 +192,15 @@ def test_a_model_that_never_stops_is_cut_off_and_says_so():
         assert len(model(params, tts=FIXED).synthesize("do re mi fa")) == 4 * 8 * FRAME_SAMPLES
     session = model(params).listen()
     with pytest.warns(CutOffWarning, match="cut off after 3 tokens"):
-        session.feed(NOISE[: 15 * FRAME_SAMPLES])
+        session.feed(NOISE[: 15 * FRAME_SAMPLES], 24000)
     assert session.cut_offs == 3
 
 
 def test_empty_and_closed_sessions():
     listener, speaker = model().listen(), model().speak()
-    assert listener.feed(np.zeros(0)) + listener.close() + listener.close() == []
+    assert listener.feed(np.zeros(0), 24000) + listener.close() + listener.close() == []
     assert [*speaker.feed(" ... "), *speaker.close(), *speaker.close()] == []
-    for feed in (lambda: listener.feed(NOISE), lambda: speaker.feed("do")):
+    for feed in (lambda: listener.feed(NOISE, 24000), lambda: speaker.feed("do")):
         with pytest.raises(UserError, match="closed"):
             feed()
 

@@ -1,4 +1,5 @@
 import functools
+from dataclasses import replace
 
 import chex
 import jax
@@ -108,3 +109,9 @@ def test_a_mesh_or_batch_that_does_not_divide_is_refused():
         trainer(devices=8, fsdp=3)
     with pytest.raises(UserError, match="use a multiple of 3"):
         trainer(accumulation=3).step(None, BATCHES[0])
+
+
+def test_a_weight_for_no_term_is_refused():
+    mistyped = Trainer(replace(LEARNER, loss_weights={"stop": 2.0}), Training(10))
+    with pytest.raises(UserError, match="names 'stop'; the terms are asr_ce"):
+        mistyped.step(mistyped.init_state(), BATCHES[0])

@@ -8,6 +8,7 @@ from unistream_jax.errors import UserError
 
 MIN_RATE, MAX_RATE = 4_000, 768_000
 MAX_CHANNELS = 32
+_MAX_PEAK = 100  # Beyond any overshoot: integer PCM that was cast and not scaled.
 
 
 def to_mono(samples: ArrayLike) -> Samples:
@@ -21,8 +22,10 @@ def to_mono(samples: ArrayLike) -> Samples:
         array = array.mean(axis=1)
     if array.ndim != 1:
         raise UserError(f"samples must have the shape [time] or [time, channels]: {array.shape}")
-    if not np.isfinite(array).all():
+    if not np.isfinite(peak := np.abs(array).max(initial=0)):
         raise UserError("the audio holds NaN or infinite samples")
+    if peak > _MAX_PEAK:
+        raise UserError(f"float samples must lie in about -1..1, but these reach {peak:.0f}")
     return array.astype(np.float32, copy=False)
 
 

@@ -1,5 +1,6 @@
 """`unistream quickstart`"""
 
+import os
 import shlex
 import shutil
 import sys
@@ -41,7 +42,8 @@ class Quickstart:
         for path, text in show.samples.items():
             print(f"  {path}: {text}")
 
-        program = "unistream" if shutil.which("unistream") else sys.argv[0]
+        installed = os.path.relpath(Path(sys.executable).with_name("unistream"))
+        program = "unistream" if shutil.which("unistream") else installed
         model, out = ("--model", show.model), self.workdir / "hello.wav"
         text = next(iter(show.samples.values()))
         print(f"\nTry next (it knows only the words in {show.vocabulary})")

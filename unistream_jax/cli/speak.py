@@ -6,9 +6,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import unistream_jax
 from unistream_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from unistream_jax.audio.timebase import Samples
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Speak:
             for chunk in self._audio():
                 file.write(chunk)
 
-    def _audio(self) -> Iterator:
+    def _audio(self) -> Iterator["Samples"]:
         model = unistream_jax.load(self.model)
         names = "steps", "text_guidance", "voice_guidance", "temperature"
         given = {name: value for name in names if (value := getattr(self, name)) is not None}

@@ -49,13 +49,14 @@ class Transcribe:
 
     def _words(self, session: AsrSession, path: Path) -> Iterator[HeardWord]:
         from unistream_jax.audio.files import stream_audio, stream_pcm
+        from unistream_jax.audio.timebase import SAMPLE_RATE
 
         if str(path) == "-":
             for samples in stream_pcm(sys.stdin.buffer):
                 yield from session.feed(samples, self.rate)
         else:
             for samples in stream_audio(path):
-                yield from session.feed(samples)
+                yield from session.feed(samples, SAMPLE_RATE)
         yield from session.close()
 
     def _print(self, path: Path, words: Iterator[HeardWord]) -> None:

@@ -1,4 +1,4 @@
-"""Finds the audio files of a corpus, whatever format they were converted to."""
+"""Finds the audio files of a corpus."""
 
 import os
 from pathlib import Path
@@ -24,8 +24,3 @@ def list_files(root: Path) -> list[Path]:
 
 def is_audio(path: Path) -> bool:
     return path.suffix.lower() in AUDIO_SUFFIXES
-
-
-def audio_by_stem(files: list[Path]) -> dict[str, Path]:
-    """Audio files by their lower-case name without the suffix."""
-    return {path.stem.lower(): path for path in files if is_audio(path)}

@@ -50,7 +50,7 @@ def _utterance(origin: str, text: str, root: Path) -> Utterance:
     return Utterance(
         id=line.audio if line.id is None else str(line.id),
         audio=root / line.audio.strip(),
-        speaker=str(line.speaker).strip(),
+        speaker=str(line.speaker).strip().lower(),
         text=line.text,
         words=_timed_words(line.text, line.words, origin) if line.words else None,
         split=(line.split or "").strip().lower() or None,

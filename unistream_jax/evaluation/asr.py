@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from unistream_jax.audio.timebase import SAMPLE_RATE
 from unistream_jax.data.shards import Split
 from unistream_jax.evaluation.error_rates import NORMALIZER, error_rates, matching_words
 from unistream_jax.evaluation.selection import transcribed
@@ -15,13 +16,13 @@ from unistream_jax.streaming.model import StreamingModel
 def evaluate_asr(model: StreamingModel, split: Split, limit: int | None = None) -> dict[str, Any]:
     """A correct word's emission delay is the audio read when it came out, less its true end."""
     indices = transcribed(split, limit)
-    model.transcribe(split.audio(indices[0]))  # Compiles.
+    model.transcribe(np.zeros(10 * SAMPLE_RATE), SAMPLE_RATE)  # Compiles.
     items, delays, busy, cut_offs = [], [], 0.0, 0
     for index in tracked(indices, "eval asr", len(indices)):
         label, samples = split.labels[index], split.audio(index)
         started = time.perf_counter()
         session = model.listen()
-        heard = session.feed(samples) + session.close()
+        heard = session.feed(samples, SAMPLE_RATE) + session.close()
         busy += time.perf_counter() - started
         cut_offs += bool(session.cut_offs)
         words = label.words or ()

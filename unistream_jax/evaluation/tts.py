@@ -31,7 +31,7 @@ class OwnEars:
     name: str = "the model itself"
 
     def transcribe(self, samples: Samples) -> str:
-        return " ".join(word.text for word in self.model.transcribe(samples))
+        return " ".join(word.text for word in self.model.transcribe(samples, SAMPLE_RATE))
 
 
 @dataclass(frozen=True)

@@ -63,8 +63,11 @@ def _replace(config: Any, changes: _Changes, prefix: str, also_known: Sequence[s
         below = _take(changes, name)
         if () in below:
             updates[name] = _parse(hints[name], below.pop(()), prefix + name)
-        if below:
-            current = updates.get(name, getattr(config, name))
+        current = updates.get(name, getattr(config, name))
+        if below and isinstance(current, dict):
+            entries = {".".join(path): text for path, text in below.items()}
+            updates[name] = current | schema.parse(hints[name], entries, prefix + name)
+        elif below:
             updates[name] = _replace(current, below, f"{prefix}{name}.")
     for path in changes:
         known, name = [*also_known, *names], "".join(path[:1])

@@ -55,7 +55,7 @@ class AsrSession:
         self._closed = False
         self.cut_offs = 0
 
-    def feed(self, samples: ArrayLike, rate: int = SAMPLE_RATE) -> list[HeardWord]:
+    def feed(self, samples: ArrayLike, rate: int) -> list[HeardWord]:
         """Takes `[time]` or `[time, channels]` audio, and returns the words that it completes."""
         if self._closed:
             raise UserError("this session is closed; start another with listen()")

@@ -7,6 +7,7 @@ from typing import Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from unistream_jax.audio.timebase import FRAME_SAMPLES, SAMPLE_RATE, Samples
 from unistream_jax.compilation import use_compilation_cache
@@ -59,7 +60,7 @@ class StreamingModel:
         sampling = sampling or self.config.sampling
         return TtsSession(step, self._params, self.text, prompt, sampling, seed)
 
-    def transcribe(self, samples: Samples, rate: int = SAMPLE_RATE) -> list[HeardWord]:
+    def transcribe(self, samples: ArrayLike, rate: int) -> list[HeardWord]:
         """A whole clip through one session."""
         session = self.listen()
         return session.feed(samples, rate) + session.close()
@@ -80,7 +81,8 @@ class StreamingModel:
         """Compiles every step now, so that no stream waits for the compiler."""
         with warnings.catch_warnings(category=CutOffWarning, action="ignore"):
             if self.config.asr:
-                self.transcribe(np.zeros(self.config.asr.frames_due(0) * FRAME_SAMPLES))
+                first_block = np.zeros(self.config.asr.frames_due(0) * FRAME_SAMPLES)
+                self.transcribe(first_block, SAMPLE_RATE)
             if self.config.tts:
                 tone = np.sin(np.arange(SAMPLE_RATE) / 20)
                 self.synthesize(min(self.text.vocabulary or ["a"]), (tone, SAMPLE_RATE))

@@ -50,7 +50,7 @@ class TextTokenizer:
         )
         bpe.train_from_iterator((" " + word for word in words), trainer)
         distinct = {part for word in set(words) for part in normalizer.normalize_str(word).split()}
-        return cls(bpe, distinct if len(distinct) <= CLOSED_VOCABULARY_WORDS else None)
+        return cls(bpe, distinct if 0 < len(distinct) <= CLOSED_VOCABULARY_WORDS else None)
 
     @classmethod
     def open(cls, path: Path, vocabulary: Iterable[str] | None = None) -> Self:

@@ -1,8 +1,11 @@
 """Splits text that arrives in arbitrary pieces into whole words."""
 
+import re
+
 from unistream_jax.errors import UserError
 
 MAX_WORD_CHARACTERS = 200
+_UNDECODED = re.compile(r"[\ud800-\udfff]")  # How Python passes on a stray byte in an argument.
 
 
 class WordSplitter:
@@ -12,6 +15,8 @@ class WordSplitter:
         self.unfinished = ""
 
     def feed(self, piece: str) -> list[str]:
+        if _UNDECODED.search(piece):
+            raise UserError("the text is not valid UTF-8")
         text = self.unfinished + piece
         words = text.split()
         for word in words:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from unistream_jax.errors import UserError
 from unistream_jax.losses.term import Term
 from unistream_jax.train.state import Learner, TrainState
 
@@ -43,6 +44,9 @@ def train_step(
 
     def loss_share(trainable: dict[str, Array], part: PyTree) -> tuple[Array, dict[str, Array]]:
         terms = objective(trainable, part)
+        for name, weight in learner.loss_weights.items():
+            if weight and name not in terms:
+                raise UserError(f"loss_weights names '{name}'; the terms are {', '.join(terms)}")
         weights = over_devices(counts or {name: term.weight for name, term in terms.items()})
         terms = {name: Term(term.total, weights[name]) for name, term in terms.items()}
         loss = weighted_loss(terms, learner.loss_weights)

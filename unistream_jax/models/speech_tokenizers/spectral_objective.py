@@ -11,7 +11,7 @@ from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME
 from unistream_jax.data.mel_batches import LabelledMels
 from unistream_jax.data.rows import SEMANTIC_DIM
 from unistream_jax.layers.causal_conv import apply_streaming
-from unistream_jax.losses.speech_tokenizer import ctc_loss, latent_kl, absolute_error
+from unistream_jax.losses.speech_tokenizer import absolute_error, ctc_loss, latent_kl
 from unistream_jax.losses.term import Term
 from unistream_jax.losses.tokens import asr_cross_entropy, token_errors
 from unistream_jax.models.speech_tokenizers.spectral import SpectralTokenizer

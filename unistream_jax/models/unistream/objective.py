@@ -1,6 +1,6 @@
 """Uni-Stream's training objective: supervised terms, and distillation from the specialists."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from unistream_jax.data.rows import ACOUSTIC_DIM, Rows
+from unistream_jax.data.sequence import NO_TARGET
 from unistream_jax.layers.attention import packed_visibility
 from unistream_jax.losses.diffusion import diffusion_loss, velocity_distillation
 from unistream_jax.losses.term import Term, sum_over_chunks
@@ -85,8 +86,7 @@ class UniStreamObjective:
             return terms
 
         states = supervised_states(student), teacher and supervised_states(teacher)
-        size = max(1, _LOGITS_PER_ROW_AND_CHUNK // student.config.vocabulary)
-        return sum_over_chunks(chunk_terms, (*states, rows.targets, rows.target_mask), size)
+        return _in_chunks(student, chunk_terms, (*states, rows.targets, rows.target_mask))
 
     def tts_terms(
         self, student: UniStream, teacher: UniStream | None, rows: Rows, key: PRNGKeyArray
@@ -119,8 +119,7 @@ class UniStreamObjective:
             "stop_ce": stop_cross_entropy(stop, ends, rows.target_mask),
         }
         if self.diffusion.name_words:
-            logits, known = student.text_logits(condition), rows.frame_tokens >= 0
-            terms["word_ce"] = asr_cross_entropy(logits, jnp.maximum(rows.frame_tokens, 0), known)
+            terms |= _word_terms(student, condition, rows.frame_tokens)
         if teacher:
             teacher_prediction, teacher_stop, _ = predict(teacher)
             terms["velocity_kd"] = velocity_distillation(
@@ -144,6 +143,24 @@ def hidden_states(model: UniStream, rows: Rows, window: int) -> Float[Array, "ro
     inputs = model.embed(rows.tokens, rows.kinds, rows.acoustic, rows.semantic)
     view = packed_visibility(rows.positions, rows.segments, rows.prefix, window)
     return model.backbone(inputs, view)
+
+
+def _word_terms(
+    model: UniStream, states: Float[Array, "rows frames width"], tokens: Int[Array, "rows frames"]
+) -> dict[str, Term]:
+    def chunk_terms(chunk: PyTree) -> dict[str, Term]:
+        hidden, targets, mask = chunk
+        return {"word_ce": asr_cross_entropy(model.text_logits(hidden), targets, mask)}
+
+    return _in_chunks(model, chunk_terms, (states, jnp.maximum(tokens, 0), tokens != NO_TARGET))
+
+
+def _in_chunks(
+    model: UniStream, terms: Callable[[PyTree], dict[str, Term]], arrays: PyTree
+) -> dict[str, Term]:
+    """Logits over a large vocabulary would otherwise be the step's largest array."""
+    size = max(1, _LOGITS_PER_ROW_AND_CHUNK // model.config.vocabulary)
+    return sum_over_chunks(terms, arrays, size)
 
 
 def _take(array: Array, slots: Int[Array, "rows count"]) -> Array:
