@@ -6,6 +6,8 @@ from pathlib import Path
 from unistream_jax.corpora.transcripts import Entry, read_transcripts
 from unistream_jax.corpora.utterance import Problem, Utterance
 
+_HELD_OUT = ("dev-clean", "dev-other", "test-clean", "test-other")
+
 
 def read_librispeech(root: Path) -> Iterator[Utterance | Problem]:
     """The `dev-*` and `test-*` subsets become splits of those names, so nothing trains on them."""
@@ -15,9 +17,5 @@ def read_librispeech(root: Path) -> Iterator[Utterance | Problem]:
 def _entry(transcript: Path, line: str) -> Entry:
     name, *words = line.split()
     subset = transcript.absolute().parent.parent.parent.name.lower()
-    split = (
-        subset
-        if subset.startswith(("dev-clean", "dev-other", "test-clean", "test-other"))
-        else None
-    )
+    split = subset if subset.startswith(_HELD_OUT) else None
     return Entry(name, name.split("-")[0], " ".join(words), split)

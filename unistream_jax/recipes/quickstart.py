@@ -10,7 +10,7 @@ from unistream_jax.recipes.tokenizer_stage import TokenizerStage
 def quickstart() -> Experiment:
     tokenizer = TokenizerStage(
         model=SpectralConfig(vae_width=128, decoder_blocks=2),
-        training=muon(1200),
+        training=muon(1500),
         semantic_augmentation=RECORDING_CONDITIONS,
     )
     stages = tiny_unistream(
