@@ -33,6 +33,7 @@ from unistream_jax.models.unistream.config import UniStreamConfig
 from unistream_jax.models.unistream.model import UniStream, cast_for_inference
 from unistream_jax.models.unistream.objective import UniStreamObjective
 from unistream_jax.models.unistream.presets import PRESETS
+from unistream_jax.train.allocator import reuse_freed_memory
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.train.state import Learner
 from unistream_jax.train.trainer import Trainer
@@ -114,6 +115,7 @@ def main() -> None:
     parser.add_argument("--tensor", type=int, default=1)
     parser.add_argument("--json", action="store_true", help="end on one JSON line")
     options = parser.parse_args()
+    reuse_freed_memory()
 
     device = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     print(f"{options.preset}, {compute_dtype()}, on {device}")

@@ -16,6 +16,7 @@ from unistream_jax.errors import UserError
 from unistream_jax.folders import FolderFormat
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import DataStage, Experiment, Run, Stage
+from unistream_jax.train.allocator import reuse_freed_memory
 
 WORK_FOLDER = FolderFormat("unistream work folder", "experiment.json", version=1)
 STAGE_FOLDER = FolderFormat("unistream stage folder", "stage.json", version=1)
@@ -23,6 +24,7 @@ STAGE_FOLDER = FolderFormat("unistream stage folder", "stage.json", version=1)
 
 def run_experiment(experiment: Experiment, workdir: Path) -> Run:
     """Skips finished stages and resumes a started one. Refuses to mix two configs' results."""
+    reuse_freed_memory()
     use_compilation_cache()
     run = Run(experiment, workdir)
     stages = [s for s in experiment.stages if not (s.name == "corpus" and experiment.data)]
