@@ -25,7 +25,7 @@ def training(steps: int) -> Training:
 
 def experiment() -> Experiment:
     varied = Augmentation(
-        delay=True, gain_db=15, noise=0.2, reorder=1.0, pause=0.05, speechless=0.05
+        delay=True, gain_db=15, noise=0.6, reorder=1.0, pause=0.05, speechless=0.15
     )
     tokenizer = SpectralConfig(
         encoder_blocks=0,
@@ -47,7 +47,7 @@ def experiment() -> Experiment:
             row_length=64,
             layout=TimeAlignedLayout(voice_frames=4, window=20),
         ),
-        tts_training=training(800),
+        tts_training=training(600),
         asr_training=training(300),
         unified_training=training(400),
         variant="both_teachers",

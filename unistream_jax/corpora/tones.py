@@ -9,13 +9,15 @@ from unistream_jax.corpora.utterance import Utterance, Word
 
 RESONANCES = {"do": 500.0, "re": 1100.0, "mi": 2000.0, "fa": 3400.0}
 PITCHES = {"low": 110.0, "high": 220.0}
+_BUZZ_HARMONICS = slice(20, 45)  # A band that moves with the pitch makes the voices unmistakable.
 
 
 def _hum(pitch: float, resonance: float, seconds: float) -> Samples:
     time = np.arange(round(seconds * SAMPLE_RATE)) / SAMPLE_RATE
-    harmonics = pitch * np.arange(1, 5000 // pitch)
+    harmonics = pitch * np.arange(1, 50)
     levels = np.exp(-0.5 * ((harmonics - resonance) / 200) ** 2)
     levels[0] += 0.5
+    levels[_BUZZ_HARMONICS] += 0.05
     wave = levels @ np.sin(2 * np.pi * harmonics[:, None] * time + harmonics[:, None] ** 2)
     fade = np.minimum(1, np.minimum(time, time[::-1]) / 0.02)
     return (0.3 * wave * fade / np.abs(wave).max()).astype(np.float32)

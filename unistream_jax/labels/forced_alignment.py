@@ -54,7 +54,7 @@ def align_words(
 ) -> tuple[Word, ...]:
     """Ordered times for every word. What the alphabet lacks, like a digit, matches any letter."""
     symbols = {symbol.lower(): index for index, symbol in enumerate(alphabet)}
-    separator, wildcard = symbols.pop("|"), log_probs.shape[1]
+    separator, wildcard = symbols.pop("|"), int(log_probs.shape[1])
     any_letter = np.delete(log_probs, [blank, separator], axis=1).max(axis=1)
     targets: list[int] = []
     owners: list[int] = []
