@@ -52,7 +52,7 @@ def experiment() -> Experiment:
         unified_training=training(400),
         variant="both_teachers",
         diffusion=DiffusionTraining(draws=1, skew=2.0, feedback_noise=0.8, name_words=True),
-        sampling=Sampling(steps=2, text_guidance=1.5, voice_guidance=1.5, temperature=0.0),
+        sampling=Sampling(steps=2, text_guidance=1.5, voice_guidance=2.5, temperature=0.0),
     )
     return Experiment(
         (
