@@ -1,19 +1,25 @@
 """`experiments/smoke.py` as a user runs it: the toy model must learn both tasks."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import chex
 import numpy as np
 import pytest
 
 import unistream_jax as us
+from tests.conftest import ROOT
 from unistream_jax.audio.loudness import normalize_loudness
 from unistream_jax.audio.mel import clip_mel_magnitudes, compress
 from unistream_jax.corpora.tones import PITCHES, RESONANCES, hum_words
 from unistream_jax.data.shards import DataSet
+from unistream_jax.data.tts_layouts import FixedRatioLayout
 from unistream_jax.evaluation.asr import evaluate_asr
 from unistream_jax.evaluation.error_rates import error_rates
+from unistream_jax.recipes.overrides import load_experiment
+from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.weights.model_folder import ModelFolder
 
 RNG = np.random.default_rng(0)
@@ -116,3 +122,25 @@ def test_stage_two_starts_from_the_tts_specialist_and_runs_without_teachers(
         ModelFolder.open(workdir / name / "model") for name in ("tts", "unified")
     )
     chex.assert_trees_all_close(unified.params, specialist.params, atol=1e-5)
+
+
+def test_the_fixed_ratio_layout_trains_under_pmap_with_the_manuals_own_loss(smoke, tmp_path):
+    manual = (ROOT / "docs/training.md").read_text()
+    example = {"__name__": "builtins"}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], example)
+    experiment = load_experiment(ROOT / "experiments/smoke.py", ["parallelism.pmap=true"])
+    unified = experiment["unified"]
+    changes = {
+        "name": "custom",
+        "tts": replace(unified.tts, layout=FixedRatioLayout(tokens=3, frames=4, voice_frames=4)),
+        "tts_teacher": None,
+        "asr_teacher": None,
+        "training": replace(unified.training, steps=20, log_every=10),
+    }
+    stage = example["SmallStates"](**vars(unified) | changes)
+    workdir = shutil.copytree(smoke, tmp_path / "copy")
+    run = run_experiment(replace(experiment, stages=(*experiment.stages, stage)), workdir)
+    lines = (workdir / "custom/metrics.jsonl").read_text().splitlines()
+    first, *_, last = map(json.loads, lines)
+    assert last["loss"] < first["loss"] and last["state_size"] < first["state_size"]
+    assert us.load(run.output("custom")).config.tts == changes["tts"].layout

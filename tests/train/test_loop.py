@@ -24,7 +24,7 @@ def batch(index):
     return np.random.default_rng(index).normal(size=(8, 4)).astype(np.float32)
 
 
-def run(folder, make_batch=batch, fsdp=1, optimizer="adamw"):
+def run(folder, make_batch=batch, devices=1, parallelism=Parallelism(), optimizer="adamw"):
     learner = Learner(
         lambda key: {"fit": {"kernel": jax.random.normal(key, (4, 4))}}, noisy_regression
     )
@@ -37,7 +37,7 @@ def run(folder, make_batch=batch, fsdp=1, optimizer="adamw"):
         checkpoint_every=7,
         max_skipped_in_a_row=3,
     )
-    trainer = Trainer(learner, config, Parallelism(fsdp=fsdp), devices=jax.devices()[:fsdp])
+    trainer = Trainer(learner, config, parallelism, devices=jax.devices()[:devices])
     batches = grain.MapDataset.range(1000).map(make_batch)
     feed = Feed(batches, 1.0, [batch(999)], lambda params: {"tone": np.sin(np.arange(240))})
     return jax.device_get(train(trainer, feed, folder))
@@ -73,9 +73,14 @@ def test_resumed_equals_uninterrupted(tmp_path, optimizer):
     assert logged(tmp_path / "whole")[-1]["loss"] < logged(tmp_path / "whole")[0]["loss"] / 4
 
 
-def test_a_run_resumes_on_another_mesh(tmp_path):
-    interrupt(tmp_path / "parts", fsdp=4)
-    chex.assert_trees_all_close(run(tmp_path / "parts"), run(tmp_path / "whole"), atol=1e-4)
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(Parallelism(fsdp=4), Parallelism(pmap=True)), (Parallelism(pmap=True), Parallelism(2, 2))],
+)
+def test_a_run_resumes_on_another_mesh(tmp_path, before, after):
+    interrupt(tmp_path / "parts", devices=4, parallelism=before)
+    resumed = run(tmp_path / "parts", devices=8, parallelism=after)
+    chex.assert_trees_all_close(resumed, run(tmp_path / "whole"), atol=1e-4)
 
 
 def test_tensorboard_gets_scalars_and_audio(tmp_path):

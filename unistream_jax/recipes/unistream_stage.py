@@ -21,6 +21,7 @@ from unistream_jax.models.unistream.objective import DiffusionTraining, UniStrea
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import Run, Stage
 from unistream_jax.streaming.model import StreamingModel
+from unistream_jax.text.words import MAX_WORD_CHARACTERS
 from unistream_jax.train.config import Training
 from unistream_jax.train.loop import Feed, train
 from unistream_jax.train.state import Learner
@@ -159,7 +160,8 @@ class UniStreamStage(Stage):
         def previews(params: PyTree) -> dict[str, Samples]:
             assert self.tts is not None
             labels = DataSet(run.output(self.tts.sources[0].latents))["train"].labels
-            words = next(label.text for label in labels if label.words).split()[:8]
+            text = next(label.text for label in labels if label.words)
+            words = [word for word in text.split()[:8] if len(word) <= MAX_WORD_CHARACTERS]
             with warnings.catch_warnings(category=CutOffWarning, action="ignore"):
                 model = StreamingModel(_with_weights(start, params))
                 return {"speech": model.synthesize(" ".join(words))}
