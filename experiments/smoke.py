@@ -1,6 +1,8 @@
 """Every Uni-Stream stage at toy size, on hummed words. It downloads nothing.
 
-unistream train experiments/smoke.py --workdir runs/smoke
+    unistream train experiments/smoke.py --workdir runs/smoke
+
+It takes under two minutes on two CPU cores, mostly to compile, and learns both tasks.
 """
 
 from unistream_jax.data.asr_layout import AsrLayout
