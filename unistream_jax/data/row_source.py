@@ -82,7 +82,7 @@ class RowSource:
                     self.rejections[str(reason)] += 1
         self._rows = plan_rows([need.length for need in needs], task.row_length, rng)
         table = np.array(needs)
-        used = np.array([table[row].sum(axis=0) for row in self._rows] or [(0, 0, 0)])
+        used = np.array([table[row].sum(axis=0) for row in self._rows] or [np.zeros(3)])
         self.shape = RowShape(task.row_length, *map(int, used.max(axis=0)[1:]))
         self.padding = 1 - float(used[:, 0].mean()) / task.row_length
         frames = sum(split.labels[draw.utterance].frames for draw in self._draws)
