@@ -2,7 +2,8 @@
 
     unistream train experiments/smoke.py --workdir runs/smoke
 
-It takes under two minutes on two CPU cores, mostly to compile, and learns both tasks.
+It takes under two minutes on two CPU cores, mostly to compile, and learns both tasks. It is too
+small to follow its voice prompt reliably.
 """
 
 from unistream_jax.data.asr_layout import AsrLayout
