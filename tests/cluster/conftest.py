@@ -1,0 +1,3 @@
+from tests.cluster.launching import bench
+
+__all__ = ["bench"]

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from unistream_jax.errors import UserError
+
+GKE = {"target": "gke", "workdir": "gs://bucket/w", "image": "image"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sweep": ("record.number=1,two",)}, "record.number=two"),
+        ({"sweep": ("record.numbr=1,2",)}, "did you mean record.number"),
+        ({"sweep": ("seed=1,1",)}, "all differ"),
+        ({"sweep": ("seed=1", "seed=2")}, "twice"),
+        ({"sweep": ("seed=[1,",)}, "not a JSON list"),
+        ({"sweep": ("seed",)}, "name=value"),
+        ({"env": ("A B=1",)}, "not the name"),
+        ({"workdir": "s3://bucket/w"}, "neither a local path"),
+        ({"hardware": "h100x16"}, "choose a cluster with --target"),
+        ({"hardware": "h100x8", "target": "vertex"}, "use --target gke"),
+        ({"hardware": "v5e-8", "target": "slurm"}, "use --target gke"),
+        ({"sbatch": ("partition=gpu",)}, "--sbatch is for --target slurm"),
+        (GKE | {"image": "", "hardware": "v4-8"}, "ACCELERATOR=tpu"),
+        (GKE | {"workdir": "runs/a"}, "runs/a: a job on gke cannot use"),
+        (GKE | {"workdir": "/mnt/../w", "volume": ("disk=/mnt",)}, "cannot use"),
+        (GKE | {"data": "/mnt2/data", "volume": ("disk=/mnt",)}, "/mnt2/data: "),
+        (GKE | {"overrides": ("data=corpus",)}, "corpus: a job on gke"),
+        (GKE | {"overrides": ("record.text=" + "x" * 50_000,)}, "too long"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_starts(bench, options, message):
+    with pytest.raises(UserError, match=message):
+        bench.launch(**options)
+    assert not bench.records()
+
+
+@pytest.mark.parametrize(
+    ("hardware", "key"),
+    [("a100x16", "leader"), ("l4", "leader"), ("a100-80gbx8", "spec"), ("h100x8", "spec")],
+)
+def test_xm_goes_to_vertex_only_with_what_it_can_request(bench, capsys, hardware, key):
+    bench.launch(xm=True, hardware=hardware, workdir="gs://bucket/w", dry_run=True)
+    assert key in json.loads(capsys.readouterr().out)
+
+
+def test_the_script_reports_a_mistake_in_one_line(bench):
+    launcher = bench.start(bench.experiment, "--workdir", "w", "--hardware", "v9-8")
+    _, errors = launcher.communicate(timeout=60)
+    assert launcher.returncode == 1
+    [line] = errors.splitlines()
+    assert line.startswith("error: no hardware 'v9-8'")
