@@ -4,8 +4,10 @@ import jax
 import numpy as np
 
 from unistream_jax.data.asr_layout import AsrLayout
+from unistream_jax.data.markers import Lexicon
 from unistream_jax.data.rows import Example, RowShape, pack_row, stack_rows
 from unistream_jax.data.tts_layouts import TimeAlignedLayout
+from unistream_jax.layers.execution import Execution
 from unistream_jax.layers.transformer import TransformerConfig
 from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
 from unistream_jax.models.unistream.config import HeadConfig, UniStreamConfig
@@ -18,7 +20,8 @@ NETWORK = UniStreamConfig(
     TransformerConfig(layers=2, width=32, heads=4, kv_heads=2, hidden=48, rope_base=100.0),
     HeadConfig(width=16, hidden=32, layers=1),
 ).for_text_tokens(TEXT.size)
-MODEL = UniStream(NETWORK)
+MODEL = UniStream(NETWORK, execution=Execution(remat="full"))
+LEXICON = Lexicon(NETWORK.markers, TEXT)
 SPECTRAL = SpectralConfig(
     vae_width=16,
     decoder_blocks=1,
@@ -53,7 +56,7 @@ def example(task, identifier):
     speech = rng.normal(size=(ends[-1], 192))
     if task == "asr":
         return Example(identifier, ASR.build(NETWORK.markers, words, ends, len(speech)), speech)
-    sequence = TTS.build(NETWORK.markers, words, ends, len(speech), voice_frames=2)
+    sequence = TTS.build(LEXICON, words, ends, len(speech), voice_frames=2)
     return Example(identifier, sequence, speech, rng.normal(size=(2, 192)))
 
 

@@ -1,4 +1,4 @@
-"""The error that users can fix themselves, and the one warning."""
+"""The ways in which a command ends early, and the one warning."""
 
 import importlib
 from types import ModuleType
@@ -6,6 +6,20 @@ from types import ModuleType
 
 class UserError(ValueError):
     """Bad input or settings. The message is one line that names the file and the cause."""
+
+
+class Preempted(BaseException):
+    """A scheduler asked the job to stop. Like an interrupt, it passes `except Exception`."""
+
+
+class PeerLost(RuntimeError):
+    """Another host of the job has died."""
+
+
+def exit_status(error: BaseException) -> int:
+    """Schedulers start a job again after 143 and 75."""
+    statuses = {Preempted: 143, PeerLost: 75, KeyboardInterrupt: 130}
+    return statuses.get(type(error), 1)
 
 
 class CutOffWarning(UserWarning):

@@ -4,52 +4,105 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from unistream_jax.errors import UserError
+from unistream_jax.locations import copy_file, is_remote, remove_folder
+
+Header = dict[str, Any]
+# A bucket cannot rename a folder in one step, so this file marks one that is being written.
+_UNFINISHED = "UNFINISHED"
 
 
 @dataclass(frozen=True)
 class FolderFormat:
-    """A kind of folder, recognised by one JSON file in it."""
+    """A kind of folder, recognised by one JSON file in it.
+
+    `migrations[i]` turns a header of version `i + 1` into one of the next version.
+    """
 
     name: str
     header: str
-    version: int
+    migrations: Sequence[Callable[[Header], Header]] = ()
 
-    def write_header(self, folder: Path, fields: dict[str, Any]) -> None:
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def write_header(self, folder: Path, fields: Header) -> None:
         header = {"format": self.name, "version": self.version, **fields}
         unfinished = folder / f".{self.header}"
         unfinished.write_text(json.dumps(header, indent=2) + "\n", encoding="utf-8")
         unfinished.replace(folder / self.header)
 
-    def read_header(self, folder: Path) -> dict[str, Any]:
+    def read_header(self, folder: Path) -> Header:
         if not folder.is_dir():
             raise UserError(f"{folder}: no such folder")
+        if not is_finished(folder):
+            raise UserError(f"{folder}: was not written to its end")
         path = folder / self.header
         if not path.is_file():
             raise UserError(f"{folder}: not a {self.name} (it has no {self.header})")
-        try:
-            header = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise UserError(f"{path}: not valid JSON ({error})") from None
-        if not isinstance(header, dict) or header.pop("format", None) != self.name:
+        header = read_json(path)
+        if header.pop("format", None) != self.name:
             raise UserError(f"{folder}: not a {self.name} ({self.header} describes something else)")
-        if (version := header.pop("version", None)) != self.version:
+        version = header.pop("version", None)
+        if not isinstance(version, int) or not 1 <= version <= self.version:
             raise UserError(
-                f"{path}: format version {version}; this release reads version {self.version}"
+                f"{path}: format version {version}; this release reads up to {self.version}"
             )
+        for migrate in self.migrations[version - 1 :]:
+            header = migrate(header)
         return header
+
+
+def read_json(path: Path) -> Header:
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path}: not valid JSON ({error})") from None
+    if not isinstance(fields, dict):
+        raise UserError(f"{path}: not a JSON object")
+    return fields
+
+
+def is_finished(folder: Path) -> bool:
+    return folder.exists() and not (folder / _UNFINISHED).exists()
+
+
+def require_vacant(folder: Path) -> None:
+    if is_finished(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder}: already exists; remove it or choose another name")
 
 
 @contextlib.contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields a scratch folder that becomes `folder` when the block ends without an error."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder}: already exists; remove it or choose another name")
+    """Yields a local scratch folder, whose files are `folder`'s once the block ends well."""
+    require_vacant(folder)
+    with _new_remote_folder(folder) if is_remote(folder) else _new_local_folder(folder) as scratch:
+        yield scratch
+
+
+def hand_over(file: Path, folder: Path) -> None:
+    """Frees the local disk of a complete file in `folder`'s scratch folder."""
+    if is_remote(folder):
+        copy_file(file, folder / file.name)
+        file.unlink()
+
+
+def remove_scratch(folder: Path) -> None:
+    """Clears up after killed writers of `folder`. No living one may be at work."""
+    if not is_remote(folder):
+        for scratch in folder.parent.glob(f".{folder.name}.partial-*"):
+            shutil.rmtree(scratch)
+
+
+@contextlib.contextmanager
+def _new_local_folder(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     scratch = folder.with_name(f".{folder.name}.partial-{os.getpid()}")
     scratch.mkdir(parents=True, exist_ok=True)
@@ -58,3 +111,16 @@ def new_folder(folder: Path) -> Iterator[Path]:
         scratch.replace(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _new_remote_folder(folder: Path) -> Iterator[Path]:
+    for leftover in folder.iterdir() if folder.exists() else ():
+        if leftover.name != _UNFINISHED:
+            remove_folder(leftover) if leftover.is_dir() else leftover.unlink()
+    (folder / _UNFINISHED).write_bytes(b"")
+    with tempfile.TemporaryDirectory(prefix="unistream-") as scratch:
+        yield Path(scratch)
+        for file in Path(scratch).iterdir():
+            hand_over(file, folder)
+    (folder / _UNFINISHED).unlink()

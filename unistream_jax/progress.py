@@ -17,10 +17,12 @@ from rich.progress import (
 
 T = TypeVar("T")
 _LOG_SECONDS = 30
+silent = False  # Set on all hosts of a job but one.
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not silent:
+        print(message, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -36,7 +38,7 @@ def progress_bar(name: str, total: int | None) -> Iterator[Callable[[int, str], 
     )
     last_line = time.monotonic()
     with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
+        *columns, console=console, transient=True, disable=silent or not console.is_terminal
     ) as bar:
         task = bar.add_task(name, total=total, note="")
 

@@ -46,7 +46,7 @@ def random_model(options: argparse.Namespace) -> StreamingModel:
     def never_stopping(key: jax.Array) -> Any:
         params = config.init_params(key)
         name = "embedding" if network.tied_text_head else "lm_head"
-        params["unistream"][name] = params["unistream"][name].at[network.markers.first :].set(0)
+        params["unistream"][name] = params["unistream"][name].at[network.markers.eos :].set(0)
         return params
 
     params = jax.jit(never_stopping)(jax.random.key(0))

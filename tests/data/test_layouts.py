@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.data.asr_layout import AsrLayout
-from unistream_jax.data.markers import Markers
+from unistream_jax.data.markers import Lexicon, Markers
 from unistream_jax.data.sequence import NO_TARGET, Kind, Rejected
 from unistream_jax.data.tts_layouts import FixedRatioLayout, TimeAlignedLayout
+from unistream_jax.text.tokenizer import TextTokenizer
 
 MARKERS = Markers.after(26)
+LEXICON = Lexicon(MARKERS, TextTokenizer.of_size(26))
 SYMBOLS = {
     "eos": "$",
     "listen_start": "(",
@@ -51,7 +53,7 @@ def test_asr_closes_with_an_empty_block_when_the_audio_fills_the_last_one():
 
 
 def test_time_aligned_repeats_lookahead_words_and_supervises_each_stop():
-    sequence = TimeAlignedLayout().build(MARKERS, words("a bb c d e"), [1, 3, 4, 5, 6], 8, 2)
+    sequence = TimeAlignedLayout().build(LEXICON, words("a bb c d e"), [1, 3, 4, 5, 6], 8, 2)
     assert picture(sequence) == (
         "T<..>abb|cd<...>cd|e<..>e|<...>",
         "           ...>     ..>   ...> ",
@@ -61,26 +63,26 @@ def test_time_aligned_repeats_lookahead_words_and_supervises_each_stop():
 
 
 def test_the_unconditional_branch_has_the_same_frames_and_no_stop_loss():
-    sequence = TimeAlignedLayout().build(MARKERS, words("a b c"), [1, 3, 4], 5, with_text=False)
+    sequence = TimeAlignedLayout().build(LEXICON, words("a b c"), [1, 3, 4], 5, with_text=False)
     assert picture(sequence) == ("T<...><..>", " " * 10)
 
 
 def test_fixed_ratio_ignores_words_and_supervises_the_last_stop_only():
-    assert picture(FixedRatioLayout().build(MARKERS, words("abc defg"), [1, 2], 9)) == (
+    assert picture(FixedRatioLayout().build(LEXICON, words("abc defg"), [1, 2], 9)) == (
         "Tabcde<......>fg!<...>",
         "                 ...> ",
     )
 
 
 def test_the_papers_limits_are_32_frames_and_32_tokens():
-    TimeAlignedLayout().build(MARKERS, words("a b c"), [1, 32, 33], 33)
+    TimeAlignedLayout().build(LEXICON, words("a b c"), [1, 32, 33], 33)
     with pytest.raises(Rejected, match="over 32 frames"):
-        TimeAlignedLayout().build(MARKERS, words("a b c"), [1, 33, 34], 34)
+        TimeAlignedLayout().build(LEXICON, words("a b c"), [1, 33, 34], 34)
     AsrLayout().build(MARKERS, words("a" * 32), [1], 9)
     with pytest.raises(Rejected, match="over 32 tokens"):
         AsrLayout().build(MARKERS, words("a" * 33), [1], 9)
     with pytest.raises(Rejected, match="ends before its text"):
-        FixedRatioLayout().build(MARKERS, words("abcde"), [1], 6)
+        FixedRatioLayout().build(LEXICON, words("abcde"), [1], 6)
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=12), st.integers(1, 5), st.integers(0, 4))
@@ -96,7 +98,7 @@ def test_every_frame_and_word_appears_once_and_no_word_comes_early(gaps, step, l
         assert min(lookahead, frames - end) <= delay < step + lookahead
 
     layout = TimeAlignedLayout(words=step, lookahead=lookahead, max_block_frames=99)
-    inputs, _ = picture(layout.build(MARKERS, text, ends, frames))
+    inputs, _ = picture(layout.build(LEXICON, text, ends, frames))
     assert inputs.count(".") == frames and "<>" not in inputs
 
 
@@ -110,7 +112,7 @@ def test_words_that_arrive_one_by_one_make_the_same_blocks(layout, lengths):
         for arrived, closed in arrivals:
             pending.extend(arrived)
             while not (blocks and blocks[-1].last) and (
-                block := layout.take_block(MARKERS, pending, closed)
+                block := layout.take_block(LEXICON, pending, closed)
             ):
                 blocks.append(block)
         return blocks

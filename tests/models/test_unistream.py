@@ -8,6 +8,7 @@ import pytest
 
 from tests import toys
 from unistream_jax.data.rows import RowShape, pack_row, stack_rows
+from unistream_jax.layers.execution import Execution
 from unistream_jax.models.unistream import diffusion
 from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.models.unistream.model import UniStream
@@ -107,14 +108,55 @@ def test_bfloat16_stays_near_float32():
         assert 0 < abs(low[name].total / exact[name].total - 1) < 0.03
 
 
-def test_remat_and_unrolling_change_nothing():
-    backbone = replace(toys.NETWORK.backbone, remat=False, unroll=True)
-    objective = toys.objective(model=UniStream(replace(toys.NETWORK, backbone=backbone)))
-    batch = toys.batch([[0, 1], [], [3, 2], []])
-    terms = jax.jit(objective.__call__)(PARAMS, {}, batch, KEY)
-    chex.assert_trees_all_close(
-        terms, {n: terms_and_gradients(batch)[1][n] for n in terms}, rtol=1e-5
+def gradient_of(model):
+    objective = toys.objective(TEACHERS, model)
+    return jax.grad(
+        lambda params, batch: weighted_loss(objective(params, TEACHERS, batch, KEY), {})
     )
+
+
+@pytest.mark.parametrize(("remat", "unroll"), [("none", True), ("matmuls", False)])
+def test_remat_and_unrolling_change_no_gradient(remat, unroll):
+    network = replace(toys.NETWORK, backbone=replace(toys.NETWORK.backbone, unroll=unroll))
+    batch = toys.batch([[0, 1], [], [3, 2], []])
+    found = jax.jit(gradient_of(UniStream(network, execution=Execution(remat))))(PARAMS, batch)
+    chex.assert_trees_all_close(found, terms_and_gradients(batch)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_each_remat_policy_recomputes_more_than_the_one_before():
+    def products(remat):
+        model, tokens = UniStream(toys.NETWORK, execution=Execution(remat)), np.zeros((1, 8), int)
+        gradient = jax.grad(lambda params: model.with_params(params)(tokens).sum())
+        return jax.jit(gradient).lower(PARAMS).as_text().count("dot_general")
+
+    counts = [products(remat) for remat in ("none", "matmuls", "attention", "full")]
+    assert np.diff(counts).tolist() == [1, 2, 5]  # Scores; gate and up; q, k, v, values and o.
+
+
+def test_tasks_with_batches_of_different_shapes_share_a_pass_and_not_their_rows():
+    batch = toys.batch([[0, 1], [], [3, 2], [4]])
+    batch["asr"] = stack_rows(
+        [pack_row([toys.example("asr", i)], RowShape(40, 20, 0)) for i in range(6)]
+    )
+    terms = jax.jit(lambda batch: toys.objective()(PARAMS, {}, batch, KEY))
+    apart = terms({"asr": batch["asr"]}) | terms({"tts": batch["tts"]})
+    chex.assert_trees_all_close(terms(batch), apart, rtol=1e-5)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 5, 10, 20])
+def test_the_solver_is_diffusers_dpm_solver(steps):
+    torch, diffusers = pytest.importorskip("torch"), pytest.importorskip("diffusers")
+    theirs = diffusers.DPMSolverMultistepScheduler(
+        beta_schedule="squaredcos_cap_v2", prediction_type="v_prediction"
+    )
+    theirs.set_timesteps(steps)
+    start = np.random.default_rng(0).standard_normal((3, 64), np.float32)
+    x = torch.tensor(start)
+    for time in theirs.timesteps:
+        x = theirs.step(torch.sin(2 * x + time / 300), time, x).prev_sample
+    times = diffusion.solver_times(steps)
+    ours = diffusion.solve(lambda x, t: jnp.sin(2 * x + t / 300), start, times, steps, "velocity")
+    assert np.linalg.norm(ours - x.numpy()) < 1e-4 * np.linalg.norm(x)
 
 
 def test_guidance_weights():

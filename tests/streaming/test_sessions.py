@@ -90,7 +90,7 @@ def test_asr_logits_equal_the_teacher_forced_ones(monkeypatch, samples):
     sequence = toys.ASR.build(MARKERS, tokens, ends, len(speech))
     logits = teacher_forced(PARAMS, sequence, speech) @ PARAMS["unistream"]["embedding"].T
     forced = np.array(jax.nn.log_softmax(logits))
-    expected = [forced[i, t] for i, t in enumerate(sequence.targets) if 0 <= t < MARKERS.first]
+    expected = [forced[i, t] for i, t in enumerate(sequence.targets) if 0 <= t < toys.TEXT.size]
     found = np.concatenate([step.log_probs[0, : step.counts[0]] for step in steps])
     assert len(found)
     np.testing.assert_allclose(found, expected, atol=1e-3)
@@ -118,7 +118,7 @@ def test_tts_frames_equal_the_teacher_forced_ones_with_the_papers_guidance(monke
 
     def around_frames(voice, with_text):
         count = 0 if voice is None else len(voice)
-        sequence = layout.build(MARKERS, words, ends, len(speech), count, with_text)
+        sequence = layout.build(toys.LEXICON, words, ends, len(speech), count, with_text)
         hidden = teacher_forced(PARAMS, sequence, speech, voice)
         slots = np.flatnonzero(np.equal(sequence.kinds, Kind.SPEECH))
         return hidden[slots - 1], hidden[slots]

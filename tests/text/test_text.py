@@ -39,7 +39,7 @@ def test_no_letter_is_lost(word):
 
 
 def test_a_closed_vocabulary_names_unknown_words_and_an_open_one_takes_any():
-    TOKENIZER.check_vocabulary(["One,", "two"])
+    TOKENIZER.check_vocabulary(TOKENIZER.spoken_words(["One,", "two"]))
     with pytest.raises(UserError, match="cannot say 'four', '5%'; it knows only these 4 words"):
-        TOKENIZER.check_vocabulary(["one", "Four", "5%"])
+        TOKENIZER.check_vocabulary(TOKENIZER.spoken_words(["one", "Four", "5%"]))
     assert TextTokenizer.train([f"w{i}" for i in range(600)], 300).vocabulary is None

@@ -14,6 +14,8 @@ from unistream_jax.train.loop import Feed, train
 from unistream_jax.train.state import Learner
 from unistream_jax.train.trainer import Trainer
 
+SPEEDS = {"steps_per_second", "input_wait_share"}
+
 
 def noisy_regression(params, constants, batch, key):
     error = batch @ params["fit"]["kernel"] - batch + 0.01 * jax.random.normal(key, (4,))
@@ -39,13 +41,13 @@ def run(folder, make_batch=batch, devices=1, parallelism=Parallelism(), optimize
     )
     trainer = Trainer(learner, config, parallelism, devices=jax.devices()[:devices])
     batches = grain.MapDataset.range(1000).map(make_batch)
-    feed = Feed(batches, 1.0, [batch(999)], lambda params: {"tone": np.sin(np.arange(240))})
+    feed = Feed(batches, [batch(999)], lambda params: {"tone": np.sin(np.arange(240))})
     return jax.device_get(train(trainer, feed, folder))
 
 
 def logged(folder):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in line.items() if "second" not in name} for line in lines]
+    return [{name: value for name, value in line.items() if name not in SPEEDS} for line in lines]
 
 
 def interrupt(folder, **settings):

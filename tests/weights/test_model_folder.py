@@ -40,11 +40,11 @@ def test_a_truncated_file_is_named(tmp_path, name, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"format": None}, "not a unistream model"),
         ({"asr": {"frames": "many"}}, "asr.frames: Input should be a valid integer"),
         ({"asr": {"frames": 0}}, "frames must be above 0"),
-        ({"speech_tokenizer": {}}, "the config needs it"),
+        ({"speech_tokenizer": {}}, "is missing"),
     ],
 )
 def test_a_wrong_config_is_named(tmp_path, change, cause):

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tyro.conf import FlagCreatePairsOff
@@ -12,9 +11,9 @@ import unistream_jax
 
 @dataclass(frozen=True)
 class _Eval:
-    model: Path
+    model: str
     """A model folder."""
-    data: Path
+    data: str
     """A folder made by `unistream prepare`."""
     split: str = "validation"
     limit: int | None = None

@@ -9,18 +9,23 @@ from typing import Any
 import tyro
 
 from unistream_jax.cli.evaluate import EvalAsr, EvalTts
+from unistream_jax.cli.plan import Plan
 from unistream_jax.cli.prepare import Prepare
 from unistream_jax.cli.quickstart import Quickstart
 from unistream_jax.cli.speak import Speak
 from unistream_jax.cli.train import Train
 from unistream_jax.cli.transcribe import Transcribe
-from unistream_jax.errors import CutOffWarning, UserError
+from unistream_jax.cli.weights import Export, Import
+from unistream_jax.errors import CutOffWarning, PeerLost, Preempted, UserError, exit_status
 
 # Commands import their work inside `run`, so that help and usage errors do not wait for JAX.
 COMMANDS: dict[str, Any] = {
     "quickstart": Quickstart,
     "prepare": Prepare,
+    "import": Import,
+    "plan": Plan,
     "train": Train,
+    "export": Export,
     "transcribe": Transcribe,
     "speak": Speak,
     "eval asr": EvalAsr,
@@ -55,14 +60,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(category=CutOffWarning, action="always"):
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
             return _run(list(sys.argv[1:] if arguments is None else arguments))
-    except UserError as error:
+    except (UserError, PeerLost) as error:
         print(f"error: {error}", file=sys.stderr)
+        return exit_status(error)
+    except Preempted as notice:
+        print(f"stopped by SIGTERM; {notice}; the same command again resumes", file=sys.stderr)
+        return exit_status(notice)
     except BrokenPipeError:  # The reader has what it wanted, as after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error
         print(f"error: {cause}", file=sys.stderr)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("interrupted", file=sys.stderr)
-        return 130
+        return exit_status(interrupt)
     return 1

@@ -7,6 +7,7 @@ from typing import Literal
 from tyro.conf import Positional
 
 from unistream_jax.errors import UserError
+from unistream_jax.locations import locate
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Prepare:
     source: Positional[Path]
     """A manifest for jsonl; otherwise the corpus's folder."""
     format: Literal["jsonl", "librispeech", "an4", "folder"]
-    out: Path
+    out: str
     """A new folder for the data set."""
     validation_share: float = 0.1
     """The share of speakers to hold out; of utterances, where speakers are too few."""
@@ -26,7 +27,8 @@ class Prepare:
     def run(self) -> None:
         from unistream_jax.recipes.prepare import prepare
 
-        result = prepare(self.source, self.format, self.out, self.validation_share, self.aligner)
+        out = locate(self.out)
+        result = prepare(self.source, self.format, out, self.validation_share, self.aligner)
         for name, split in result.data.splits.items():
             speakers = len({label.speaker for label in split.labels})
             hours = split.summary.seconds / 3600
@@ -34,5 +36,5 @@ class Prepare:
         if result.problems:
             raise UserError(
                 f"{self.out}: written and usable, but without {len(result.problems)} bad item(s), "
-                f"listed in {self.out / 'skipped.txt'}"
+                f"listed in {out / 'skipped.txt'}"
             )

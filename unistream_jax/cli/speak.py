@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Speak:
     """Turn text into speech, starting before the text has ended."""
 
-    model: Path
+    model: str
     """A model folder."""
     out: Path
     """A .wav, .flac, .mp3 or .ogg file. A dash writes 16-bit 24 kHz PCM to standard output."""

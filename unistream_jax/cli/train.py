@@ -1,6 +1,8 @@
 """`unistream train`"""
 
-from dataclasses import dataclass, replace
+import contextlib
+import os
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from tyro.conf import Positional
@@ -14,17 +16,25 @@ class Train:
     """A Python file that defines experiment()."""
     overrides: Positional[tuple[str, ...]] = ()
     """Settings to change, as in: tts.training.steps=100 parallelism.fsdp=4"""
-    workdir: Path
-    """Where each stage keeps its checkpoints, logs and output."""
-    data: Path | None = None
+    workdir: str
+    """Where each stage keeps its checkpoints, logs and output. It may be a gs:// path."""
+    data: str | None = None
     """A folder made by `unistream prepare`."""
 
     def run(self) -> None:
+        from unistream_jax.cluster.membership import membership
         from unistream_jax.recipes.overrides import load_experiment
         from unistream_jax.recipes.runner import run_experiment
+        from unistream_jax.train import hosts
+        from unistream_jax.train.allocator import reuse_freed_memory
 
-        experiment = load_experiment(self.experiment, self.overrides)
-        if self.data:
-            experiment = replace(experiment, data=str(self.data))
-        run = run_experiment(experiment, self.workdir)
-        print(run.output(experiment.stages[-1].name))
+        reuse_freed_memory()
+        member = membership(os.environ)
+        # Joined first: an experiment file may start JAX, after which it would be too late.
+        with hosts.joined(*astuple(member)) if member else contextlib.nullcontext():
+            experiment = load_experiment(self.experiment, self.overrides)
+            if self.data:
+                experiment = replace(experiment, data=self.data)
+            run = run_experiment(experiment, self.workdir)
+            if hosts.is_leader():
+                print(run.output(experiment.stages[-1].name))

@@ -24,7 +24,7 @@ class Transcribe:
 
     files: Positional[tuple[Path, ...]]
     """Audio files. A dash reads 16-bit little-endian mono PCM from standard input."""
-    model: Path
+    model: str
     """A model folder."""
     json: FlagCreatePairsOff[bool] = False
     """Print JSON lines with word times."""

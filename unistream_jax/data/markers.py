@@ -1,7 +1,9 @@
 """The tokens that give a sequence its structure."""
 
 from dataclasses import astuple, dataclass, fields
-from typing import Self
+from typing import NamedTuple, Self
+
+from unistream_jax.text.tokenizer import TextTokenizer
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,19 @@ class Markers:
         """Markers that follow a tokenizer's own ids, so that no text can spell one."""
         return cls(*range(text_tokens, text_tokens + len(fields(cls))))
 
-    @property
-    def first(self) -> int:
-        """Every id below this one is text."""
-        return min(astuple(self))
+    @classmethod
+    def for_table(cls, rows: int, text_tokens: int) -> Self:
+        """For a pretrained table: VibeVoice's where it has Qwen's spare rows, or else new ones."""
+        qwen = cls()
+        return qwen if text_tokens <= qwen.asr_task <= qwen.last < rows else cls.after(text_tokens)
 
     @property
     def last(self) -> int:
         return max(astuple(self))
+
+
+class Lexicon(NamedTuple):
+    """All that a model's tokens can be."""
+
+    markers: Markers
+    text: TextTokenizer

@@ -38,6 +38,13 @@ class LabelledMels(NamedTuple):
     timing: Float[Any, "*rows frames 2"]
     transcribed: Bool[Any, "*rows"]
 
+    @classmethod
+    def empty(cls, rows: int, frames: int) -> "LabelledMels":
+        log_mel = np.zeros((rows, frames * MELS_PER_FRAME, MEL_BINS), np.float32)
+        classes, counts = np.zeros((rows, frames), np.int32), np.zeros(rows, np.int32)
+        timing = np.zeros((rows, frames, 2), np.float32)
+        return cls(log_mel, classes, counts, classes, classes, timing, counts > 0)
+
 
 def read_clip(split: Split, index: int, normalize: bool = True) -> Clip:
     samples = split.audio(index)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from unistream_jax.audio.timebase import FRAME_RATE, frames_until
-from unistream_jax.data.markers import Markers
+from unistream_jax.data.markers import Lexicon, Markers
 from unistream_jax.data.packing import plan_rows
 from unistream_jax.data.rows import (
     ACOUSTIC_DIM,
@@ -34,6 +34,12 @@ def read_latents(split: Split, index: int) -> Float[np.ndarray, "frames features
     return stored.reshape(-1, ACOUSTIC_DIM + SEMANTIC_DIM)
 
 
+def _subset(split: Split, hours: float, seed: int) -> list[int]:
+    order = np.random.default_rng(seed).permutation(len(split))
+    elapsed = np.cumsum([split.labels[index].seconds for index in order]) / 3600
+    return sorted(order[: np.searchsorted(elapsed, hours) + 1].tolist())
+
+
 class _Draw(NamedTuple):
     """An utterance with its random conditions."""
 
@@ -47,7 +53,8 @@ class RowSource:
     """`rejections` counts, by reason, the utterances that the layout cannot use.
 
     A split with fewer than `min_draws` utterances is planned several times over, so that each
-    utterance meets several voice prompts and guidance conditions.
+    utterance meets several voice prompts and guidance conditions. `hours` limits it to a
+    random part, which is the same for every task.
     """
 
     def __init__(
@@ -58,6 +65,7 @@ class RowSource:
         markers: Markers,
         seed: int,
         min_draws: int = 0,
+        hours: float | None = None,
     ) -> None:
         self.split, self._task, self._text, self._markers = split, task, text, markers
         name = f"{split.folder.parent.name}/{split.name}/{type(task).__name__}"
@@ -71,20 +79,20 @@ class RowSource:
         self.rejections: Counter[str] = Counter()
         self._draws: list[_Draw] = []
         needs = []
-        passes = max(1, math.ceil(min_draws / len(split)))
-        for attempt in range(passes * len(split)):
-            draw = self._draw(attempt % len(split), rng)
+        chosen = _subset(split, hours, seed) if hours else list(range(len(split)))
+        self.utterances = len(chosen)
+        passes = max(1, math.ceil(min_draws / len(chosen)))
+        for attempt, index in enumerate(chosen * passes):
+            draw = self._draw(index, rng)
             try:
                 needs.append(self._needs(draw))
                 self._draws.append(draw)
             except Rejected as reason:
-                if attempt < len(split):
+                if attempt < len(chosen):
                     self.rejections[str(reason)] += 1
         self._rows = plan_rows([need.length for need in needs], task.row_length, rng)
-        table = np.array(needs)
-        used = np.array([table[row].sum(axis=0) for row in self._rows] or [np.zeros(3)])
-        self.shape = RowShape(task.row_length, *map(int, used.max(axis=0)[1:]))
-        self.padding = 1 - float(used[:, 0].mean()) / task.row_length
+        self.shape = RowShape.holding(needs, self._rows, task.row_length)
+        self.padding = 1 - sum(need.length for need in needs) / task.row_length / max(len(self), 1)
         frames = sum(split.labels[draw.utterance].frames for draw in self._draws)
         self.seconds_per_row = frames / FRAME_RATE / max(len(self), 1)
         self.seconds = frames / FRAME_RATE / passes
@@ -120,9 +128,8 @@ class RowSource:
         ends = [frames_until(end, frames) for _, end in spoken]
         if isinstance(self._task, AsrTask):
             return self._task.layout.build(self._markers, words, ends, frames)
-        return self._task.layout.build(
-            self._markers, words, ends, frames, len(draw.voice_frames), draw.with_text
-        )
+        lexicon, voice_frames = Lexicon(self._markers, self._text), len(draw.voice_frames)
+        return self._task.layout.build(lexicon, words, ends, frames, voice_frames, draw.with_text)
 
     def _needs(self, draw: _Draw) -> RowShape:
         sequence = self._sequence(draw)

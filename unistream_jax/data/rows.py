@@ -43,6 +43,15 @@ class RowShape(NamedTuple):
         targets = len(sequence) - sequence.targets.count(NO_TARGET)
         return cls(len(sequence), targets, predicts_frames * sequence.kinds.count(Kind.SPEECH))
 
+    @classmethod
+    def holding(
+        cls, needs: Sequence["RowShape"], rows: Sequence[Sequence[int]], length: int
+    ) -> "RowShape":
+        """The smallest shape for every one of `rows`, which list indices into `needs`."""
+        table = np.array(needs)
+        used = [table[list(row)].sum(axis=0) for row in rows] or [np.zeros(3)]
+        return cls(length, *map(int, np.max(used, axis=0)[1:]))
+
 
 @dataclass(frozen=True)
 class Example:

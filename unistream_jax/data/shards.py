@@ -16,9 +16,10 @@ from unistream_jax.audio.files import decode_flac
 from unistream_jax.audio.timebase import Samples
 from unistream_jax.data.labels import Label
 from unistream_jax.errors import UserError, first_line
-from unistream_jax.folders import FolderFormat, new_folder
+from unistream_jax.folders import FolderFormat, hand_over, new_folder
+from unistream_jax.locations import locate, native_name
 
-FORMAT = FolderFormat("unistream data set", "dataset.json", version=1)
+FORMAT = FolderFormat("unistream data set", "dataset.json")
 _SHARD_BYTES = 256 << 20
 _SPLIT_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 
@@ -55,7 +56,7 @@ class Split:
         for path in paths:
             if not path.is_file():
                 raise UserError(f"{path}: this shard is missing")
-        return list(map(str, paths))
+        return list(map(native_name, paths))
 
     @contextlib.contextmanager
     def _reading(self, column: str) -> Iterator[None]:
@@ -90,7 +91,7 @@ class DataSet:
     """Opening one reads its header only. `fingerprint` changes with any record."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+        self.folder = locate(folder)
         header = schema.parse(_Header, FORMAT.read_header(self.folder), str(self.folder))
         self.fingerprint = header.fingerprint
         self.splits = {name: Split(self.folder, name, s) for name, s in header.splits.items()}
@@ -102,8 +103,8 @@ class DataSet:
 
 
 class DataSetWriter:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, destination: Path) -> None:
+        self.folder, self._destination = folder, destination
         self.splits: dict[str, SplitSummary] = {}
         self.digest = hashlib.sha256()
         self._writers: dict[str, dict[str, ArrayRecordWriter]] = {}
@@ -133,15 +134,17 @@ class DataSetWriter:
         return ArrayRecordWriter(str(_shard_path(self.folder, split, column, shard)), options)
 
     def close_shard(self, split: str) -> None:
-        for writer in self._writers.pop(split, {}).values():
+        for column, writer in self._writers.pop(split, {}).items():
             writer.close()
+            shard = _shard_path(self.folder, split, column, self.splits[split].shards - 1)
+            hand_over(shard, self._destination)
 
 
 @contextlib.contextmanager
 def write_data_set(folder: Path) -> Iterator[DataSetWriter]:
     """The data set appears at `folder` only once it is complete."""
     with new_folder(folder) as scratch:
-        writer = DataSetWriter(scratch)
+        writer = DataSetWriter(scratch, folder)
         try:
             yield writer
         finally:

@@ -10,13 +10,17 @@ from unistream_jax.schema import require_positive, require_range
 
 @dataclass(frozen=True)
 class Source:
-    """The latents that a stage wrote. Its share of a task is its duration times `repeats`."""
+    """The latents that a stage wrote, or a random `hours` of them.
+
+    Its share of a task is its duration times `repeats`.
+    """
 
     latents: str
     repeats: float = 1.0
+    hours: float | None = None
 
     def __post_init__(self) -> None:
-        require_positive(self, "repeats")
+        require_positive(self, "repeats", *([] if self.hours is None else ["hours"]))
 
 
 @dataclass(frozen=True, kw_only=True)

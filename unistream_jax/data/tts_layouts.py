@@ -1,13 +1,14 @@
-"""Streaming TTS: a voice prompt, then blocks of text, each followed by its speech."""
+"""TTS: a voice prompt, then blocks of text, each followed by its speech."""
 
 import abc
 import itertools
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from unistream_jax.data.markers import Markers
+from unistream_jax.data.markers import Lexicon, Markers
 from unistream_jax.data.sequence import NO_TARGET, Interleaved, Kind, Rejected
 from unistream_jax.schema import require_positive, require_range
 
@@ -29,7 +30,7 @@ class _TtsLayout(abc.ABC):
     window: int = 2048
 
     @abc.abstractmethod
-    def take_block(self, markers: Markers, words: PendingWords, closed: bool) -> Block | None:
+    def take_block(self, lexicon: Lexicon, words: PendingWords, closed: bool) -> Block | None:
         """Removes the next block's text from `words`, or returns None to wait for more."""
 
     @abc.abstractmethod
@@ -40,11 +41,18 @@ class _TtsLayout(abc.ABC):
     def _block_frames(self, blocks: list[Block], ends: Sequence[int], frames: int) -> list[int]:
         """How an utterance's frames are shared among its blocks."""
 
-    def prefix(self, markers: Markers, voice_frames: int) -> Interleaved:
-        out = Interleaved().add([markers.tts_task])
+    @property
+    def max_text_tokens(self) -> float:
+        return math.inf
+
+    def other_ends(self, markers: Markers) -> tuple[int, ...]:
+        """The tokens beside `speech_end` with which the model may stop speaking."""
+        return ()
+
+    def prefix(self, lexicon: Lexicon, voice_frames: int, with_text: bool = True) -> Interleaved:
+        out = Interleaved().add([lexicon.markers.tts_task])
         if voice_frames:
-            out.add([markers.speech_start]).add([markers.frame] * voice_frames, Kind.VOICE)
-            out.add([markers.speech_end])
+            _add_voice(out, lexicon.markers, voice_frames)
         out.prefix = len(out)
         return out
 
@@ -56,7 +64,7 @@ class _TtsLayout(abc.ABC):
 
     def build(
         self,
-        markers: Markers,
+        lexicon: Lexicon,
         words: Sequence[Sequence[int]],
         ends: Sequence[int],
         frames: int,
@@ -66,13 +74,13 @@ class _TtsLayout(abc.ABC):
         """`ends[i]` is the number of frames that must be spoken to say all of word `i`."""
         if not words:
             raise Rejected("no words")
-        pending = deque(words)
+        markers, pending = lexicon.markers, deque(words)
         blocks: list[Block] = []
         while not (blocks and blocks[-1].last):
-            block = self.take_block(markers, pending, closed=True)
+            block = self.take_block(lexicon, pending, closed=True)
             assert block is not None
             blocks.append(block)
-        out = self.prefix(markers, voice_frames)
+        out = self.prefix(lexicon, voice_frames, with_text)
         for block, count in zip(blocks, self._block_frames(blocks, ends, frames), strict=True):
             decides = with_text and block.frames is None  # Without text nobody can know the end.
             self.open_block(out, markers, block, with_text)
@@ -81,6 +89,11 @@ class _TtsLayout(abc.ABC):
         if with_text:
             out.spoken = _spoken_tokens(words, ends, frames)
         return out
+
+
+def _add_voice(out: Interleaved, markers: Markers, frames: int) -> Interleaved:
+    out.add([markers.speech_start]).add([markers.frame] * frames, Kind.VOICE)
+    return out.add([markers.speech_end])
 
 
 def _spoken_tokens(words: Sequence[Sequence[int]], ends: Sequence[int], frames: int) -> list[int]:
@@ -105,12 +118,12 @@ class TimeAlignedLayout(_TtsLayout):
         require_positive(self, "words", "max_block_frames", "voice_frames", "window")
         require_range(self, 0, 1024, "lookahead")
 
-    def take_block(self, markers: Markers, words: PendingWords, closed: bool) -> Block | None:
+    def take_block(self, lexicon: Lexicon, words: PendingWords, closed: bool) -> Block | None:
         if len(words) < (1 if closed else self.words + self.lookahead):
             return None
         text = [token for _ in range(min(self.words, len(words))) for token in words.popleft()]
         ahead = [token for word in itertools.islice(words, self.lookahead) for token in word]
-        return Block([*text, markers.lookahead, *ahead], None, last=closed and not words)
+        return Block([*text, lexicon.markers.lookahead, *ahead], None, last=closed and not words)
 
     def frame_limit(self, tokens_read: int, frames_spoken: int) -> int:
         return self.max_block_frames
@@ -140,7 +153,7 @@ class FixedRatioLayout(_TtsLayout):
     def __post_init__(self) -> None:
         require_positive(self, "tokens", "frames", "max_frames_per_token", "voice_frames", "window")
 
-    def take_block(self, markers: Markers, words: PendingWords, closed: bool) -> Block | None:
+    def take_block(self, lexicon: Lexicon, words: PendingWords, closed: bool) -> Block | None:
         text: list[int] = []
         while words and len(text) < self.tokens:
             text += words.popleft()
@@ -148,7 +161,7 @@ class FixedRatioLayout(_TtsLayout):
             words.appendleft(text[self.tokens :])
             return Block(text[: self.tokens], self.frames, last=False)
         if closed:
-            return Block([*text, markers.input_end], None, last=True)
+            return Block([*text, lexicon.markers.input_end], None, last=True)
         words.append(text)
         return None
 
@@ -162,4 +175,52 @@ class FixedRatioLayout(_TtsLayout):
         return [*counts, frames - sum(counts)]
 
 
-TtsLayout = TimeAlignedLayout | FixedRatioLayout
+@dataclass(frozen=True, kw_only=True)
+class StockLayout(_TtsLayout):
+    """VibeVoice's own prompt, for one speaker: all the text, then all the speech."""
+
+    kind: Literal["stock"] = "stock"
+    voice_frames: int = 225
+    window: int = 4096
+    instruction: str = (
+        " Transform the text provided by various speakers into speech output,"
+        " utilizing the distinct voice of each respective speaker.\n"
+    )
+
+    def __post_init__(self) -> None:
+        require_positive(self, "voice_frames", "window")
+
+    @property
+    def max_text_tokens(self) -> float:
+        """So that the text stays in view to the end of its speech, at up to 4 frames a token."""
+        return self.window // 5
+
+    def other_ends(self, markers: Markers) -> tuple[int, ...]:
+        return markers.eos, markers.speech_start
+
+    def prefix(self, lexicon: Lexicon, voice_frames: int, with_text: bool = True) -> Interleaved:
+        encode = lexicon.text.encode
+        out = Interleaved().add(encode(self.instruction) if with_text else ())
+        if voice_frames:
+            out.add(encode(" Voice input:\n") + encode(" Speaker 0:"))
+            _add_voice(out, lexicon.markers, voice_frames).add(encode("\n"))
+        out.prefix = len(out)
+        return out
+
+    def take_block(self, lexicon: Lexicon, words: PendingWords, closed: bool) -> Block | None:
+        if not closed:
+            return None
+        # Encoded anew as one line, since a last punctuation mark and the newline share a token.
+        line = " ".join(lexicon.text.decode_words([token for word in words for token in word]))
+        words.clear()
+        pieces = " Text input:\n", f" Speaker 0: {line}\n", " Speech output:\n"
+        return Block([t for piece in pieces for t in lexicon.text.encode(piece)], None, last=True)
+
+    def frame_limit(self, tokens_read: int, frames_spoken: int) -> int:
+        return min(8 * tokens_read + 32, self.window - tokens_read)
+
+    def _block_frames(self, blocks: list[Block], ends: Sequence[int], frames: int) -> list[int]:
+        return [frames]
+
+
+TtsLayout = TimeAlignedLayout | FixedRatioLayout | StockLayout

@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from unistream_jax.layers.execution import AttentionKernel
+from unistream_jax.layers.fused_attention import choose_kernel, fused_attend
+
 
 class Visibility(NamedTuple):
     """What each query sees.
@@ -20,6 +23,8 @@ class Visibility(NamedTuple):
     # Both are None where no query can be past its window.
     capped_positions: Int[Array, "batch queries"] | None
     prefix_keys: Bool[Array, "batch keys"] | None
+    # Set where the mask is no more than causal within each segment, as fused kernels need.
+    segments: Int[Array, "batch keys"] | None = None
 
 
 def _visibility(
@@ -45,7 +50,7 @@ def packed_visibility(
     same = segments[:, :, None] == segments[:, None, :]
     view = _visibility(positions, positions, prefix, positions < prefix, same, window)
     if window >= positions.shape[1]:
-        return view._replace(capped_positions=None, prefix_keys=None)
+        return view._replace(capped_positions=None, prefix_keys=None, segments=segments)
     return view
 
 
@@ -80,8 +85,9 @@ class Rotation(NamedTuple):
     sin: Float[Array, "batch 1 length half"]
 
     @classmethod
-    def at(cls, positions: Int[Array, "batch length"], depth: int, base: float) -> "Rotation":
-        frequencies = base ** (-jnp.arange(0, depth, 2, dtype=jnp.float32) / depth)
+    def at(
+        cls, positions: Int[Array, "batch length"], frequencies: Float[Array, " half"]
+    ) -> "Rotation":
         angles = positions[:, None, :, None] * frequencies
         return cls(jnp.cos(angles), jnp.sin(angles))
 
@@ -99,8 +105,12 @@ def attend(
     keys: Float[Array, "batch kv_heads keys depth"],
     values: Float[Array, "batch kv_heads keys depth"],
     view: Visibility,
+    kernel: AttentionKernel = "xla",
 ) -> Float[Array, "batch heads queries depth"]:
     """`prefix_queries` are the queries rotated to `view.capped_positions`."""
+    kernel = choose_kernel(kernel, queries, windowed=view.segments is None)
+    if kernel != "xla" and view.segments is not None:
+        return fused_attend(kernel, queries, keys, values, view.segments)
     batch, _, length, depth = queries.shape
 
     def score(q: Array) -> Array:

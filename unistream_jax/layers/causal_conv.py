@@ -61,6 +61,20 @@ class StridedConv(nn.Module):
         return Linear(self.features, bias=True, name="linear")(windows)
 
 
+class TransposedConv(nn.Module):
+    """Makes `stride` outputs from each input and the one before it."""
+
+    features: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch out features"]:
+        pairs = jnp.concatenate([x, WithPast(1)(x)[:, :-1]], axis=-1)
+        y = Linear(self.stride * self.features, name="linear")(pairs)
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        return y.reshape(len(x), -1, self.features) + bias.astype(x.dtype)
+
+
 class DepthwiseConv(nn.Module):
     """A sum of shifted products: on CPU, many times faster than `lax.conv` with its gradient."""
 

@@ -1,13 +1,19 @@
 """Linear layers that compute in their input's type."""
 
 import flax.linen as nn
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
+
+from unistream_jax.layers.execution import GATED
 
 _FAN_IN_UNIFORM = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
 
 
 class Linear(nn.Module):
-    """`zero` starts the layer at zero, which makes a residual branch the identity."""
+    """`zero` starts the layer at zero, which makes a residual branch the identity.
+
+    Given the parameters `lora_a` and `lora_b`, it acts as if its kernel had their product added.
+    """
 
     features: int
     bias: bool = False
@@ -17,7 +23,12 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         start = nn.initializers.zeros if self.zero else _FAN_IN_UNIFORM
         kernel = self.param("kernel", start, (x.shape[-1], self.features))
-        y = (x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+        flat = x.reshape(-1, x.shape[-1])
+        y = flat @ kernel.astype(x.dtype)
+        if self.has_variable("params", "lora_a"):
+            a, b = (self.get_variable("params", n).astype(x.dtype) for n in ("lora_a", "lora_b"))
+            y += (flat @ a) @ b
+        y = y.reshape(*x.shape[:-1], -1)
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y
@@ -29,6 +40,6 @@ class SwiGLU(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        gate = nn.silu(Linear(self.hidden, name="gate_proj")(x))
-        hidden = gate * Linear(self.hidden, name="up_proj")(x)
-        return Linear(x.shape[-1], zero=self.zero, name="down_proj")(hidden)
+        gate = checkpoint_name(Linear(self.hidden, name="gate_proj")(x), GATED)
+        up = checkpoint_name(Linear(self.hidden, name="up_proj")(x), GATED)
+        return Linear(x.shape[-1], zero=self.zero, name="down_proj")(nn.silu(gate) * up)

@@ -1,11 +1,14 @@
-"""The Qwen2 decoder stack."""
+"""The decoder stack of Qwen2 and Llama."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -13,8 +16,30 @@ from jaxtyping import Array, Float, Int
 from unistream_jax.errors import UserError
 from unistream_jax.layers.attention import KVCache, Rotation, Visibility, attend, reserve
 from unistream_jax.layers.dense import Linear, SwiGLU
+from unistream_jax.layers.execution import (
+    ATTENDED,
+    PROJECTED,
+    AttentionKernel,
+    Execution,
+    remat_policy,
+)
 from unistream_jax.layers.norm import RMSNorm
 from unistream_jax.schema import require_positive
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's long context: rotations too slow to repeat in the original one slow down more."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+    def __call__(self, frequencies: Float[Array, " half"]) -> Float[Array, " half"]:
+        turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
+        limits = jnp.array([self.low_freq_factor, self.high_freq_factor])
+        return frequencies * jnp.interp(turns, limits, jnp.array([1 / self.factor, 1]))
 
 
 @dataclass(frozen=True)
@@ -26,7 +51,8 @@ class TransformerConfig:
     hidden: int
     rope_base: float = 1e6
     norm_eps: float = 1e-6
-    remat: bool = True  # Recompute each layer in the backward pass instead of storing it.
+    rope_scaling: RopeScaling | None = None
+    qkv_bias: bool = True
     unroll: bool = False  # Faster for a few small layers; compiles slower for many.
 
     def __post_init__(self) -> None:
@@ -37,6 +63,10 @@ class TransformerConfig:
     @property
     def depth(self) -> int:
         return self.width // self.heads
+
+    def rope_frequencies(self) -> Float[Array, " half"]:
+        frequencies = self.rope_base ** (-jnp.arange(0, self.depth, 2) / self.depth)
+        return self.rope_scaling(frequencies) if self.rope_scaling else frequencies
 
 
 def empty_cache(
@@ -56,8 +86,20 @@ def _shard_rows(x: Float[Array, "batch length width"]) -> Float[Array, "batch le
     return jax.lax.with_sharding_constraint(x, PartitionSpec(("data", "fsdp")))
 
 
-class _Shared(NamedTuple):
-    """What all layers have in common."""
+def _join(batches: Sequence[Float[Array, "_rows _length width"]]) -> Float[Array, "_ _ width"]:
+    """Batches of different shapes as one array, in which each device keeps its own rows."""
+    groups = math.gcd(*map(len, batches))
+    return jnp.concatenate([x.reshape(groups, -1, x.shape[-1]) for x in batches], axis=1)
+
+
+def _split(joined: Float[Array, "_ _ width"], views: Sequence[Visibility]) -> list[Array]:
+    shapes = [view.positions.shape for view in views]
+    parts = jax.lax.split(joined, [math.prod(shape) // len(joined) for shape in shapes], axis=1)
+    return [part.reshape(*shape, -1) for part, shape in zip(parts, shapes, strict=True)]
+
+
+class _Geometry(NamedTuple):
+    """What all layers share about one batch."""
 
     view: Visibility
     rotation: Rotation
@@ -67,34 +109,47 @@ class _Shared(NamedTuple):
 
 class DecoderBlock(nn.Module):
     config: TransformerConfig
+    kernel: AttentionKernel
 
     @nn.compact
     def __call__(
-        self, carry: tuple[Array, KVCache | None], layer: Int[Array, ""], shared: _Shared
+        self,
+        carry: tuple[Array, KVCache | None],
+        layer: Int[Array, ""],
+        batches: Sequence[_Geometry],
     ) -> tuple[tuple[Array, KVCache | None], None]:
         config = self.config
         x, cache = carry
         x = _shard_rows(x)
         normed = RMSNorm(config.norm_eps, name="input_layernorm")(x)
 
-        def project(name: str, heads: int) -> Float[Array, "batch heads length depth"]:
-            projected = Linear(heads * config.depth, bias=True, name=name)(normed)
-            return projected.reshape(*x.shape[:2], heads, config.depth).swapaxes(1, 2)
+        def project(name: str, heads: int) -> list[Float[Array, "batch heads length depth"]]:
+            projected = Linear(heads * config.depth, config.qkv_bias, name=name)(normed)
+            parts = _split(checkpoint_name(projected, PROJECTED), [b.view for b in batches])
+            return [p.reshape(*p.shape[:2], heads, config.depth).swapaxes(1, 2) for p in parts]
 
-        queries = project("q_proj", config.heads)
-        keys = shared.rotation(project("k_proj", config.kv_heads))
-        values = project("v_proj", config.kv_heads)
-        if cache is not None:
-            where = (layer, jnp.arange(len(x))[:, None], slice(None), shared.slots)
-            cache = cache._replace(
-                keys=cache.keys.at[where].set(keys.swapaxes(1, 2), mode="drop"),
-                values=cache.values.at[where].set(values.swapaxes(1, 2), mode="drop"),
-            )
-            keys, values = cache.keys[layer], cache.values[layer]
-        capped = shared.capped_rotation(queries) if shared.capped_rotation else None
-        attended = attend(shared.rotation(queries), capped, keys, values, shared.view)
-        attended = attended.swapaxes(1, 2).reshape(x.shape)
-        x += Linear(config.width, zero=True, name="o_proj")(attended)
+        results = []
+        for batch, queries, keys, values in zip(
+            batches,
+            project("q_proj", config.heads),
+            project("k_proj", config.kv_heads),
+            project("v_proj", config.kv_heads),
+            strict=True,
+        ):
+            keys = batch.rotation(keys)
+            if cache is not None:
+                where = (layer, jnp.arange(len(x))[:, None], slice(None), batch.slots)
+                cache = cache._replace(
+                    keys=cache.keys.at[where].set(keys.swapaxes(1, 2), mode="drop"),
+                    values=cache.values.at[where].set(values.swapaxes(1, 2), mode="drop"),
+                )
+                keys, values = cache.keys[layer], cache.values[layer]
+            capped = batch.capped_rotation(queries) if batch.capped_rotation else None
+            kernel = self.kernel if cache is None else "xla"
+            heads = attend(batch.rotation(queries), capped, keys, values, batch.view, kernel)
+            results.append(heads.swapaxes(1, 2).reshape(len(heads), -1, config.width))
+        attended = checkpoint_name(_join(results), ATTENDED)
+        x += checkpoint_name(Linear(config.width, zero=True, name="o_proj")(attended), PROJECTED)
         normed = RMSNorm(config.norm_eps, name="post_attention_layernorm")(x)
         return (x + SwiGLU(config.hidden, zero=True, name="mlp")(normed), cache), None
 
@@ -103,12 +158,13 @@ class Transformer(nn.Module):
     """Parameters of the layers are stacked along a leading axis."""
 
     config: TransformerConfig
+    execution: Execution = Execution()
 
     def setup(self) -> None:
         config = self.config
         block: Any = DecoderBlock
-        if config.remat:
-            block = nn.remat(block, prevent_cse=config.unroll)
+        if (remat := self.execution.remat_for(config.layers, config.width)) != "none":
+            block = nn.remat(block, prevent_cse=config.unroll, policy=remat_policy(remat))
         self.layers = nn.scan(
             block,
             variable_axes={"params": 0},
@@ -116,24 +172,31 @@ class Transformer(nn.Module):
             in_axes=(0, nn.broadcast),
             unroll=config.layers if config.unroll else 1,
             check_constancy_invariants=False,
-        )(config)
+        )(config, self.execution.attention)
         self.norm = RMSNorm(config.norm_eps)
 
     def _run(
-        self, x: Array, view: Visibility, cache: KVCache | None, slots: Array | None
+        self, x: Array, views: Sequence[Visibility], cache: KVCache | None, slots: Array | None
     ) -> tuple[Array, Any]:
-        def rotation(positions: Array) -> Rotation:
-            return Rotation.at(positions, self.config.depth, self.config.rope_base)
+        def geometry(view: Visibility) -> _Geometry:
+            frequencies, capped = self.config.rope_frequencies(), view.capped_positions
+            capped_rotation = None if capped is None else Rotation.at(capped, frequencies)
+            return _Geometry(view, Rotation.at(view.positions, frequencies), capped_rotation, slots)
 
-        capped = None if view.capped_positions is None else rotation(view.capped_positions)
-        shared = _Shared(view, rotation(view.positions), capped, slots)
-        (x, cache), _ = self.layers((x, cache), jnp.arange(self.config.layers), shared)
+        batches = tuple(map(geometry, views))
+        (x, cache), _ = self.layers((x, cache), jnp.arange(self.config.layers), batches)
         return self.norm(x), cache
 
     def __call__(
         self, x: Float[Array, "batch length width"], view: Visibility
     ) -> Float[Array, "batch length width"]:
-        return self._run(x, view, None, None)[0]
+        return self._run(x, [view], None, None)[0]
+
+    def together(
+        self, batches: Sequence[Float[Array, "_batch _length width"]], views: Sequence[Visibility]
+    ) -> list[Float[Array, "_batch _length width"]]:
+        """Several batches in one pass, which gathers each weight and sums its gradient once."""
+        return _split(self._run(_join(batches), views, None, None)[0], views)
 
     def extend(
         self,
@@ -144,4 +207,4 @@ class Transformer(nn.Module):
     ) -> tuple[Float[Array, "batch length width"], KVCache]:
         """Appends each row's first `counts` inputs to its cached sequence."""
         cache, slots, view = reserve(cache, counts, x.shape[1], window)
-        return self._run(x, view, cache, slots)
+        return self._run(x, [view], cache, slots)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from unistream_jax.recipes.experiment import Run, Stage
-from unistream_jax.weights.model_folder import ModelFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,4 +16,4 @@ class ExportStage(Stage):
         return (self.model,)
 
     def run(self, run: Run) -> None:
-        ModelFolder.open(run.output(self.model)).save(run.output(self.name))
+        run.model(self.model).save(run.output(self.name))

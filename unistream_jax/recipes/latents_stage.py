@@ -1,27 +1,27 @@
 """Runs the frozen speech tokenizer over a data set, once."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import jax
 import numpy as np
-from jaxtyping import Float, PyTree
 
-from unistream_jax.audio.mel import HOP, MEL_BINS, MELS_PER_FRAME, compress
-from unistream_jax.data.augment import Augmentation, Mel
+from unistream_jax.audio.loudness import normalize_loudness
+from unistream_jax.audio.mel import HOP
+from unistream_jax.audio.timebase import FRAME_SAMPLES
+from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.labels import Label
 from unistream_jax.data.mel_batches import read_clip
 from unistream_jax.data.row_source import encode_latents
 from unistream_jax.data.shards import Split, write_data_set
-from unistream_jax.layers.causal_conv import apply_streaming, empty_state
+from unistream_jax.errors import UserError
+from unistream_jax.models.speech_tokenizers.batch_encoder import BatchEncoder
 from unistream_jax.progress import tracked
 from unistream_jax.recipes.experiment import DataStage, Run
 from unistream_jax.schema import require_positive
-from unistream_jax.weights.model_folder import ModelFolder
 
-_BATCH, _CHUNK_FRAMES = 64, 8
-_SORTED_MELS = 200_000  # Clips are sorted by length in groups of this size, to save padding.
+_SORTED_FRAMES = 20_000  # Clips are sorted by length in groups of this size, to save padding.
+
+View = tuple[Label, np.ndarray]  # Mel frames or samples, whichever the encoder reads.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,68 +45,54 @@ class LatentsStage(DataStage):
         return (self.tokenizer,)
 
     def run(self, run: Run) -> None:
-        data = run.data(self)
-        encoder = MelEncoder(ModelFolder.open(run.output(self.tokenizer)))
+        data, model = run.data(self), run.model(self.tokenizer)
+        if model.config.speech_tokenizer is None:
+            raise UserError(f"{self.name}: '{self.tokenizer}' has no speech tokenizer")
+        encoder = BatchEncoder(model.config.speech_tokenizer, model.params["speech_tokenizer"])
+        views = self._mel_views if encoder.reads_mel else self._waveform_views
         splits = [data["train"], *([data["validation"]] if "validation" in data.splits else [])]
         with write_data_set(run.output(self.name)) as writer:
             for split in splits:
-                for group in _groups(self._views(split, run.experiment.seed)):
-                    labels, mels = zip(*group, strict=True)
-                    for label, latents in zip(labels, encoder(mels), strict=True):
+                indices = tracked(range(len(split)), self.name, len(split))
+                every_view = (v for i in indices for v in views(split, i, run.experiment.seed))
+                for group in _groups(every_view):
+                    labels, clips = zip(*group, strict=True)
+                    for label, latents in zip(labels, encoder(clips), strict=True):
                         writer.add(split.name, label, latents=encode_latents(latents))
 
-    def _views(self, split: Split, seed: int) -> Iterator[tuple[Label, Mel]]:
-        for index, label in enumerate(tracked(split.labels, self.name, len(split))):
-            clip = read_clip(split, index, self.normalize_loudness)
-            if split.name != "train" or self.augmentation is None:
-                yield label, clip.mel
-                continue
-            rng = np.random.default_rng([seed, index])
-            for _ in range(self.views):
-                view = self.augmentation(clip, rng)
-                yield replace(label, samples=len(view.mel) * HOP, words=view.words), view.mel
+    def _mel_views(self, split: Split, index: int, seed: int) -> Iterator[View]:
+        label, clip = split.labels[index], read_clip(split, index, self.normalize_loudness)
+        if split.name != "train" or self.augmentation is None:
+            yield label, clip.mel
+            return
+        rng = np.random.default_rng([seed, index])
+        for _ in range(self.views):
+            view = self.augmentation(clip, rng)
+            yield replace(label, samples=len(view.mel) * HOP, words=view.words), view.mel
+
+    def _waveform_views(self, split: Split, index: int, seed: int) -> Iterator[View]:
+        augmentation = self.augmentation or Augmentation()
+        if augmentation != Augmentation(gain_db=augmentation.gain_db):
+            raise UserError(f"{self.name}: of the augmentations, only gain_db works on waveforms")
+        samples = split.audio(index)
+        samples = normalize_loudness(samples) if self.normalize_loudness else samples
+        samples = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
+        rng, augments = (
+            np.random.default_rng([seed, index]),
+            split.name == "train" and self.augmentation,
+        )
+        for decibels in augmentation.gain_db * rng.uniform(-1, 1, self.views) if augments else [0]:
+            louder = samples * np.float32(10 ** (decibels / 20))
+            yield split.labels[index], louder / max(1, np.abs(louder).max())
 
 
-def _groups(views: Iterator[tuple[Label, Mel]]) -> Iterator[list[tuple[Label, Mel]]]:
-    group, size = [], 0
+def _groups(views: Iterator[View]) -> Iterator[list[View]]:
+    group, frames = [], 0
     for view in views:
         group.append(view)
-        size += len(view[1])
-        if size >= _SORTED_MELS:
+        frames += view[0].frames
+        if frames >= _SORTED_FRAMES:
             yield group
-            group, size = [], 0
+            group, frames = [], 0
     if group:
         yield group
-
-
-class MelEncoder:
-    """Streams batches of clips through the tokenizer in chunks, so that one shape is compiled."""
-
-    def __init__(self, folder: ModelFolder) -> None:
-        tokenizer = folder.config.speech_tokenizer.module()
-        self._params = jax.device_put(folder.params["speech_tokenizer"])
-        chunk = np.zeros((_BATCH, _CHUNK_FRAMES * MELS_PER_FRAME, MEL_BINS), np.float32)
-        self._start = empty_state(tokenizer, "encode_mel", self._params, chunk)
-
-        def step(params: PyTree, state: PyTree, mel: jax.Array) -> tuple[jax.Array, PyTree]:
-            latents, state = apply_streaming(tokenizer, "encode_mel", params, state, compress(mel))
-            return jax.numpy.concatenate(latents, axis=-1), state
-
-        self._step = jax.jit(step)
-
-    def __call__(self, mels: Sequence[Mel]) -> list[Float[np.ndarray, "frames features"]]:
-        results: dict[int, np.ndarray] = {}
-        order = iter(sorted(range(len(mels)), key=lambda index: -len(mels[index])))
-        while batch := list(itertools.islice(order, _BATCH)):
-            state, chunks, size = self._start, [], _CHUNK_FRAMES * MELS_PER_FRAME
-            for start in range(0, len(mels[batch[0]]), size):
-                chunk = np.zeros((_BATCH, size, MEL_BINS), np.float32)
-                for row, index in enumerate(batch):
-                    piece = mels[index][start : start + size]
-                    chunk[row, : len(piece)] = piece
-                latents, state = self._step(self._params, state, chunk)
-                chunks.append(latents)
-            whole = np.concatenate(chunks, axis=1)
-            for row, index in enumerate(batch):
-                results[index] = whole[row, : len(mels[index]) // MELS_PER_FRAME]
-        return [results[index] for index in range(len(mels))]

@@ -49,7 +49,14 @@ def two_stages(
         model=None,
         asr=asr,
         training=unified_training,
+    )
+    return speaker, listener, teachers(unified, variant), ExportStage()
+
+
+def teachers(unified: UniStreamStage, variant: Variant) -> UniStreamStage:
+    """`unified` with that variant's teachers, which are the stages `tts` and `asr`."""
+    return replace(
+        unified,
         tts_teacher=None if variant == "supervised" else "tts",
         asr_teacher="asr" if variant == "both_teachers" else None,
     )
-    return speaker, listener, unified, ExportStage()

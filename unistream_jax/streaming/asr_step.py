@@ -1,7 +1,7 @@
 """The compiled step of streaming ASR: encode a block of audio, then write its words."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -49,6 +49,7 @@ class AsrStep:
     model: UniStream
     tokenizer: SpeechTokenizer
     layout: AsrLayout
+    text_tokens: int
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def start(self, params: PyTree, slots: int) -> ListenState:
@@ -84,7 +85,8 @@ class AsrStep:
         """Greedy decoding. The terminator is left for the next block to read."""
         limit, config = self.layout.max_block_tokens, self.model.config
         ids = jnp.arange(config.vocabulary)
-        allowed = (ids < config.markers.first) | (ids == terminators[:, None])
+        is_text = (ids < self.text_tokens) & ~jnp.isin(ids, jnp.array(astuple(config.markers)))
+        allowed = is_text | (ids == terminators[:, None])
 
         def choose(written: Written, hidden: Array, index: Array | int) -> Written:
             log_probs = jax.nn.log_softmax(self.model.with_params(params).text_logits(hidden))

@@ -2,17 +2,18 @@
 
 import warnings
 from os import PathLike
-from pathlib import Path
 from typing import Self
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
 from unistream_jax.audio.timebase import FRAME_SAMPLES, SAMPLE_RATE, Samples
 from unistream_jax.compilation import use_compilation_cache
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.locations import locate
 from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.models.unistream.model import UniStream, cast_for_inference
 from unistream_jax.streaming.asr_session import AsrSession, HeardWord
@@ -26,27 +27,31 @@ from unistream_jax.weights.model_folder import ModelFolder
 class StreamingModel:
     """Sessions share the weights and the compiled code, and nothing else."""
 
-    sample_rate = SAMPLE_RATE
-
-    def __init__(self, folder: ModelFolder, name: str = "this model") -> None:
+    def __init__(
+        self, folder: ModelFolder, name: str = "this model", dtype: DTypeLike | None = None
+    ) -> None:
         self.config, self.text, self.name = folder.config, folder.text, name
-        if self.config.unistream is None:
-            raise UserError(f"{name}: holds a speech tokenizer alone, not a Uni-Stream model")
-        self._network = UniStream(self.config.unistream, compute_dtype())
+        if self.config.unistream is None or self.config.speech_tokenizer is None:
+            part = "a text model" if self.config.language_model else "a speech tokenizer"
+            raise UserError(f"{name}: holds {part} alone, not a Uni-Stream model")
+        self._network = UniStream(self.config.unistream, dtype or compute_dtype())
         self._tokenizer = self.config.speech_tokenizer.module()
-        weights = cast_for_inference(folder.params["unistream"], self._network.dtype)
-        self._params = jax.device_put(folder.params | {"unistream": weights})
+        types = {"speech_tokenizer": np.float32, "unistream": self._network.dtype}
+        params = {part: cast_for_inference(folder.params[part], types[part]) for part in types}
+        self._params = jax.tree.map(
+            lambda x: jax.device_put(np.asarray(x)).block_until_ready(), params
+        )
 
     @classmethod
     def open(cls, folder: str | PathLike[str]) -> Self:
         use_compilation_cache()
-        return cls(ModelFolder.open(Path(folder)), str(folder))
+        return cls(ModelFolder.open(locate(folder), lazy=True), str(folder))
 
     def listen(self) -> AsrSession:
         """Starts a stream of speech recognition."""
         if self.config.asr is None:
             raise UserError(f"{self.name}: was not trained to transcribe")
-        step = AsrStep(self._network, self._tokenizer, self.config.asr)
+        step = AsrStep(self._network, self._tokenizer, self.config.asr, self.text.size)
         return AsrSession(step, self._params, self.text)
 
     def speak(

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from unistream_jax.audio.timebase import FRAME_RATE, FRAME_SAMPLES, Samples, frame_count
+from unistream_jax.data.markers import Lexicon
 from unistream_jax.data.rows import ACOUSTIC_DIM
 from unistream_jax.data.sequence import Interleaved, Kind
 from unistream_jax.data.tts_layouts import Block, PendingWords
@@ -20,6 +21,7 @@ from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.text.words import WordSplitter
 
 _BRANCH_HAS_TEXT = (True, True, False)
+_VOICE_CHUNK_FRAMES = 15
 
 
 class TtsSession:
@@ -40,6 +42,7 @@ class TtsSession:
     ) -> None:
         self._step, self._params, self._text = step, params, text
         self._layout, self._markers = step.layout, step.model.config.markers
+        self._lexicon = Lexicon(self._markers, text)
         self._solver_steps = sampling.steps
         self._guidance = jax.device_put(
             (np.array(sampling.branch_weights, np.float32), np.float32(sampling.temperature))
@@ -52,9 +55,11 @@ class TtsSession:
         self.cut_offs = 0
 
         latents = self._encode_voice(voice)
-        self._unread = [self._layout.prefix(self._markers, n) for n in (len(latents), 0, 0)]
+        branches = zip((len(latents), 0, 0), _BRANCH_HAS_TEXT, strict=True)
+        self._unread = [self._layout.prefix(self._lexicon, *branch) for branch in branches]
         prefix = np.array([[sequence.prefix for sequence in self._unread]], np.int32)
-        self._state = step.start(params, prefix, np.array([seed % 2**32], np.uint32))
+        longest = len(self._layout.prefix(self._lexicon, self._layout.voice_frames))
+        self._state = step.start(params, prefix, np.array([seed % 2**32], np.uint32), longest)
         self._read(latents)
 
     def feed(self, text: str) -> Iterator[Samples]:
@@ -77,10 +82,14 @@ class TtsSession:
         return self._frames_spoken / FRAME_RATE
 
     def _accept(self, words: list[str]) -> None:
-        self._text.check_vocabulary(words)
-        for word in self._text.spoken_words(words):
-            self._words.append(tokens := self._text.encode_word(word))
-            self._tokens_fed += len(tokens)
+        spoken = self._text.spoken_words(words)
+        self._text.check_vocabulary(spoken)
+        encoded = [self._text.encode_word(word) for word in spoken]
+        total, limit = self._tokens_fed + sum(map(len, encoded)), self._layout.max_text_tokens
+        if total > limit:
+            raise UserError(f"this model speaks at most {limit} tokens at once; split the text")
+        self._words.extend(encoded)
+        self._tokens_fed = total
 
     def _audio(self) -> Iterator[Samples]:
         while self._block or self._open_block():
@@ -93,9 +102,12 @@ class TtsSession:
     def _encode_voice(self, voice: Samples | None) -> Float[np.ndarray, "frames acoustic"]:
         if voice is None:
             return np.zeros((0, ACOUSTIC_DIM), np.float32)
-        padded = np.pad(voice, (0, self._layout.voice_frames * FRAME_SAMPLES - len(voice)))
-        latents = self._step.encode_voice(self._params, padded[None])
-        return np.asarray(latents)[0, : frame_count(len(voice))]
+        longest, frames = self._layout.voice_frames, frame_count(len(voice))
+        size = min(longest, _VOICE_CHUNK_FRAMES)
+        chunks = np.zeros((-(-longest // size), 1, size * FRAME_SAMPLES), np.float32)
+        chunks.flat[: len(voice)] = voice
+        latents = self._step.encode_voice(self._params, chunks, -(-frames // size))
+        return np.asarray(latents).reshape(-1, ACOUSTIC_DIM)[:frames]
 
     def _read(self, voice: Float[np.ndarray, "frames acoustic"] | None = None) -> None:
         """Gives each branch what it has not read yet."""
@@ -117,7 +129,7 @@ class TtsSession:
 
     def _open_block(self) -> bool:
         if self._tokens_fed and not self._read_last_block:
-            self._block = self._layout.take_block(self._markers, self._words, self._closed)
+            self._block = self._layout.take_block(self._lexicon, self._words, self._closed)
         if self._block is None:
             return False
         for sequence, with_text in zip(self._unread, _BRANCH_HAS_TEXT, strict=True):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, UInt32
 
+from unistream_jax.audio.timebase import FRAME_SAMPLES
 from unistream_jax.data.rows import ACOUSTIC_DIM, SEMANTIC_DIM
 from unistream_jax.data.sequence import Kind
 from unistream_jax.data.tts_layouts import TtsLayout
@@ -45,6 +46,10 @@ class Frame(NamedTuple):
     latent: Float[Array, "slots acoustic"]
 
 
+def starting_noise(seed: UInt32[Any, ""], frame: Int[Any, ""]) -> Float[Array, " acoustic"]:
+    return jax.random.normal(jax.random.fold_in(jax.random.key(seed), frame), (ACOUSTIC_DIM,))
+
+
 @dataclass(frozen=True)
 class TtsStep:
     """Equal steps share their compiled code."""
@@ -53,12 +58,15 @@ class TtsStep:
     tokenizer: SpeechTokenizer
     layout: TtsLayout
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(jax.jit, static_argnums=(0, 4))
     def start(
-        self, params: PyTree, prefix: Int[Array, "slots branches"], seeds: UInt32[Array, " slots"]
+        self,
+        params: PyTree,
+        prefix: Int[Array, "slots branches"],
+        seeds: UInt32[Array, " slots"],
+        longest_prefix: int,
     ) -> SpeakState:
         config, slots = self.model.config, len(seeds)
-        longest_prefix = len(self.layout.prefix(config.markers, self.layout.voice_frames))
         size = longest_prefix + self.layout.window + READ_WIDTH
         cache = empty_cache(config.backbone, prefix.ravel(), size, self.model.dtype)
         hidden = jnp.zeros((slots, BRANCHES, config.backbone.width), self.model.dtype)
@@ -68,10 +76,21 @@ class TtsStep:
 
     @functools.partial(jax.jit, static_argnums=0)
     def encode_voice(
-        self, params: PyTree, samples: Float[Array, "slots samples"]
-    ) -> Float[Array, "slots frames acoustic"]:
+        self, params: PyTree, chunks: Float[Array, "chunks slots samples"], used: Int[Array, ""]
+    ) -> Float[Array, "chunks slots frames acoustic"]:
+        """Encodes the first `used` chunks, so that a short prompt costs less than a long one."""
         weights = params["speech_tokenizer"]
-        return apply_streaming(self.tokenizer, "encode", weights, {}, samples)[0].acoustic
+
+        def encode(index: Array, carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+            result, state = carry
+            latents, state = apply_streaming(
+                self.tokenizer, "acoustic", weights, state, chunks[index]
+            )
+            return result.at[index].set(latents), state
+
+        empty = jnp.zeros((*chunks.shape[:2], chunks.shape[2] // FRAME_SAMPLES, ACOUSTIC_DIM))
+        start = empty_state(self.tokenizer, "acoustic", weights, chunks[0])
+        return jax.lax.fori_loop(0, used, encode, (empty, start))[0]
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
     def read(self, params: PyTree, state: SpeakState, reading: Reading) -> SpeakState:
@@ -97,14 +116,12 @@ class TtsStep:
             predictions = head.denoise(noisy[:, None], modulations).astype(jnp.float32)
             return jnp.sum(predictions * branch_weights[:, None], axis=1)
 
-        def noise(seed: Array, frame: Array) -> Float[Array, " acoustic"]:
-            key = jax.random.fold_in(jax.random.key(seed), frame)
-            return jax.random.normal(key, (ACOUSTIC_DIM,))
-
         times = jnp.asarray(solver_times(solver_steps))[:, None, None]
         modulations = model.diffusion_head.modulations(state.hidden, times)
-        start = temperature * jax.vmap(noise)(state.seeds, state.frames)
-        scaled = solve(guided, start, modulations, solver_steps, model.config.head.prediction)
+        start = temperature * jax.vmap(starting_noise)(state.seeds, state.frames)
+        scaled = solve(
+            guided, start, modulations, solver_steps, model.diffusion_head.config.prediction
+        )
         latent = model.unscale_latents(scaled)[:, None]
         decoded, decoder = apply_streaming(
             self.tokenizer, "decode", params["speech_tokenizer"], state.decoder, latent
@@ -114,7 +131,9 @@ class TtsStep:
         feedback = model.embed(ones[:, :1], kinds, latent, decoded.semantic)
         state = self._append(model, state, jnp.repeat(feedback[:, None], BRANCHES, axis=1), ones)
         state = state._replace(decoder=decoder, frames=state.frames + 1)
-        stop_logits = model.stop_logits(state.hidden[:, 0])
+        stop_logits = model.stop_logits(
+            state.hidden[:, 0], self.layout.other_ends(model.config.markers)
+        )
         return state, Frame(jnp.clip(decoded.audio, -1, 1), stop_logits, latent[:, 0])
 
     @functools.partial(jax.jit, static_argnums=0)

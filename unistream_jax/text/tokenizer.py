@@ -1,4 +1,4 @@
-"""Byte-level BPE, applied word by word so that a word has the same tokens wherever it stands."""
+"""BPE, applied word by word so that a word has the same tokens wherever it stands."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -33,6 +33,11 @@ class TextTokenizer:
 
     def __init__(self, bpe: Tokenizer, vocabulary: Iterable[str] | None = None) -> None:
         self._bpe = bpe
+        bpe.no_padding()
+        bpe.no_truncation()
+        bpe.encode_special_tokens = True  # Text that spells a special token stays text.
+        # Some pretrained tokenizers treat a text's start apart, so words are put after another.
+        self._anchor = self.encode("a")
         self.vocabulary = None if vocabulary is None else frozenset(vocabulary)
         self.encode_word = functools.lru_cache(maxsize=1 << 16)(self._encode_word)
 
@@ -53,6 +58,13 @@ class TextTokenizer:
         return cls(bpe, distinct if 0 < len(distinct) <= CLOSED_VOCABULARY_WORDS else None)
 
     @classmethod
+    def of_size(cls, size: int) -> Self:
+        """A stand-in for a tokenizer that has not been trained or downloaded yet."""
+        bpe = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, "0"))
+        bpe.pre_tokenizer = pre_tokenizers.Whitespace()
+        return cls(bpe)
+
+    @classmethod
     def open(cls, path: Path, vocabulary: Iterable[str] | None = None) -> Self:
         try:
             return cls(Tokenizer.from_file(str(path)), vocabulary)
@@ -66,24 +78,27 @@ class TextTokenizer:
     def size(self) -> int:
         return self._bpe.get_vocab_size()
 
+    def encode(self, text: str) -> list[int]:
+        return self._bpe.encode(text, add_special_tokens=False).ids
+
     def _encode_word(self, word: str) -> tuple[int, ...]:
-        return tuple(self._bpe.encode(" " + word, add_special_tokens=False).ids)
+        return tuple(self.encode("a " + word)[len(self._anchor) :])
 
     def decode_words(self, tokens: Sequence[int]) -> list[str]:
         return self._bpe.decode(list(tokens)).split()
 
     def starts_word(self, token: int) -> bool:
-        return self._bpe.decode([token])[:1].isspace()
+        return self._bpe.decode([*self._anchor, token])[1:2].isspace()
 
     def spoken_words(self, words: Iterable[str]) -> list[str]:
         """The words as the model reads them: "Well-known," may become "well" and "known"."""
         return [part for word in words for part in self.decode_words(self.encode_word(word))]
 
-    def check_vocabulary(self, words: Iterable[str]) -> None:
-        """Refuses words that a closed-vocabulary model has never heard."""
+    def check_vocabulary(self, spoken: Iterable[str]) -> None:
+        """Refuses `spoken_words` that a closed-vocabulary model has never heard."""
         if self.vocabulary is None:
             return
-        unknown = [w for w in dict.fromkeys(self.spoken_words(words)) if w not in self.vocabulary]
+        unknown = [w for w in dict.fromkeys(spoken) if w not in self.vocabulary]
         if unknown:
             raise UserError(
                 f"this model cannot say {', '.join(map(repr, unknown[:10]))}; it knows only these "

@@ -1,47 +1,122 @@
 """Asynchronous Orbax checkpoints of the state and the position in the data."""
 
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import orbax.checkpoint as ocp
+from etils import epath
 
 from unistream_jax.errors import UserError, first_line
+from unistream_jax.locations import native_name, remove_folder
+from unistream_jax.progress import say
+from unistream_jax.train import hosts
 from unistream_jax.train.state import TrainState
 
 VERSION = 1
 
 
+class SaveFailed(OSError):
+    """A checkpoint was not written. Earlier ones are untouched."""
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """The steps whose checkpoints were written to their end, newest first."""
+    if not folder.exists():
+        return []
+    numbered = (path for path in folder.iterdir() if path.name.isdecimal())
+    whole = (path for path in numbered if ocp.utils.is_checkpoint_finalized(native_name(path)))
+    return sorted((int(path.name) for path in whole), reverse=True)
+
+
+def restore_newest(folder: Path, abstract_state: TrainState) -> tuple[TrainState, int] | None:
+    """The newest sound state, sharded as `abstract_state` says, and the index of its next batch."""
+    steps = hosts.on_leader(lambda: _clear_unfinished(folder))
+    damaged: dict[int, str] = {}
+    restored = None
+    for step in steps:
+        cause = "on another host"
+        try:
+            restored = _restore(folder / str(step), abstract_state)
+        except UserError:
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many types for a damaged folder.
+            cause = first_line(error)[:200]
+        if hosts.on_all_hosts(restored is not None):
+            break
+        damaged[step], restored = cause, None
+    if restored is None and len(steps) > 1:  # More likely the machine or the model than the files.
+        raise UserError(f"{folder}: no checkpoint can be restored ({damaged[steps[0]]})")
+    good = "the start" if restored is None else f"step {steps[len(damaged)]}"
+    hosts.on_leader(lambda: _set_aside(folder, damaged, good))
+    return restored
+
+
+def _clear_unfinished(folder: Path) -> list[int]:
+    steps = saved_steps(folder)
+    for path in list(folder.iterdir()) if folder.exists() else ():
+        step = path.name.partition(".orbax-checkpoint-tmp")[0]
+        if step.isdecimal() and (step != path.name or int(step) not in steps):
+            good = f"step {steps[0]}" if steps else "the start"
+            say(f"{path}: was half written; only the steps since {good} run again")
+            remove_folder(path)
+    return steps
+
+
+def _set_aside(folder: Path, damaged: dict[int, str], good: str) -> None:
+    for step, cause in damaged.items():
+        aside = folder / f"damaged-{step}"
+        if aside.exists():
+            remove_folder(aside)
+        (folder / str(step)).rename(aside)
+        say(f"{aside}: cannot be restored ({cause}); only the steps since {good} run again")
+
+
+def _restore(path: Path, abstract_state: TrainState) -> tuple[TrainState, int]:
+    """Without Orbax's manager, at whose barriers a host that failed would leave the others."""
+    position = json.loads((path / "position" / "metadata").read_bytes())
+    if position["version"] != VERSION:
+        raise UserError(
+            f"{path}: format version {position['version']}; this release reads {VERSION}"
+        )
+    with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+        folder = epath.Path(native_name(path / "state"))
+        state = handler.restore(folder, args=ocp.args.StandardRestore(abstract_state))
+    return state, position["next_batch"]
+
+
 class Checkpoints:
-    """Keeps the newest two. Call `close` to wait for the last write."""
+    """Keeps the newest two. Every host writes its own shards. `close` waits for the last write."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        options = ocp.CheckpointManagerOptions(max_to_keep=2)
+        self._manager = ocp.CheckpointManager(native_name(folder), options=options)
 
     def save(self, state: TrainState, next_batch: int) -> None:
         position = ocp.args.JsonSave({"version": VERSION, "next_batch": next_batch})
         items = ocp.args.Composite(state=ocp.args.StandardSave(state), position=position)
-        self._manager.save(int(state.step), args=items, force=True)
+        with _saving():
+            self._manager.save(int(state.step), args=items, force=True)
 
-    def restore(self, abstract_state: TrainState) -> tuple[TrainState, int] | None:
-        """The newest state, sharded as `abstract_state` says, and the index of its next batch."""
-        step = self._manager.latest_step()
-        if step is None:
-            return None
-        items = ocp.args.Composite(
-            state=ocp.args.StandardRestore(abstract_state), position=ocp.args.JsonRestore()
-        )
-        path = self._folder / str(step)
-        try:
-            restored = self._manager.restore(step, args=items)
-        except Exception as error:  # Orbax and TensorStore raise many types for a damaged folder.
-            raise UserError(
-                f"{path}: cannot be restored ({first_line(error)[:200]}); "
-                "remove it to resume from the checkpoint before"
-            ) from None
-        if (version := restored["position"]["version"]) != VERSION:
-            raise UserError(f"{path}: format version {version}; this release reads {VERSION}")
-        return restored["state"], restored["position"]["next_batch"]
+    def check(self) -> None:
+        """Raises if the write in the background has failed."""
+        with _saving():
+            self._manager.check_for_errors()
 
     def close(self) -> None:
-        self._manager.close()
+        with _saving():
+            self._manager.close()
+
+
+@contextlib.contextmanager
+def _saving() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        raise SaveFailed(first_line(error)[:300]) from None
+
+
+# Orbax logs a failed write's traceback from its own thread; the error itself reaches `_saving`.
+logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from unistream_jax.errors import UserError
+from unistream_jax.layers.execution import AttentionKernel, Execution, Remat
 from unistream_jax.schema import require_positive, require_range
 
 
@@ -18,6 +20,8 @@ class Training:
     clip_norm: float = 1.0
     accumulation: int = 1  # Splits each batch into this many parts; the result is the same.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: bf16 on accelerators.
+    remat: Remat = "auto"  # auto: `none` for a small model, or else `full`.
+    attention: AttentionKernel = "auto"
     log_every: int = 20
     validate_every: int = 500
     checkpoint_every: int = 500
@@ -28,16 +32,20 @@ class Training:
         require_positive(self, "validate_every", "checkpoint_every", "max_skipped_in_a_row")
         require_range(self, 0, 0.9, "warmup_share", "weight_decay")
 
+    @property
+    def execution(self) -> Execution:
+        return Execution(self.remat, self.attention)
+
 
 @dataclass(frozen=True)
 class Parallelism:
     """`data` takes the devices that `fsdp` and `tensor` leave. `pmap` is plain data parallelism."""
 
-    fsdp: int = 1
+    fsdp: int | Literal["all"] = 1
     tensor: int = 1
     pmap: bool = False
 
     def __post_init__(self) -> None:
-        require_positive(self, "fsdp", "tensor")
-        if self.pmap:
-            require_range(self, 1, 1, "fsdp", "tensor")
+        require_positive(self, "tensor", *([] if self.fsdp == "all" else ["fsdp"]))
+        if self.pmap and (self.fsdp, self.tensor) != (1, 1):
+            raise UserError("pmap needs fsdp=1 and tensor=1")

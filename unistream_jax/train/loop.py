@@ -1,7 +1,6 @@
 """The host's training loop."""
 
 import contextlib
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,83 +11,141 @@ import numpy as np
 from jaxtyping import PyTree
 
 from unistream_jax.audio.timebase import Samples
-from unistream_jax.errors import UserError
+from unistream_jax.errors import Preempted, UserError
 from unistream_jax.progress import progress_bar, say
-from unistream_jax.train.checkpoints import Checkpoints
+from unistream_jax.train import hosts
+from unistream_jax.train.checkpoints import Checkpoints, restore_newest, saved_steps
 from unistream_jax.train.optimizer import learning_rate_schedule
+from unistream_jax.train.preemption import StopVote, on_sigterm
 from unistream_jax.train.state import TrainState
 from unistream_jax.train.summaries import Summaries
+from unistream_jax.train.throughput import Throughput
 from unistream_jax.train.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Feed:
-    """A stage's data. Batch `n` of `training` must depend on `n` alone."""
+    """This host's share of a stage's data. Batch `n` of `training` must depend on `n` alone."""
 
     training: grain.MapDataset
-    seconds_per_batch: float  # Of audio, on average.
     validation: Sequence[PyTree] = ()
     previews: Callable[[PyTree], Mapping[str, Samples]] | None = None  # Parameters to audio.
+    readers: int = 1  # Threads. More of them help only while they wait for a network.
 
 
 def train(trainer: Trainer, feed: Feed, folder: Path) -> TrainState:
     """Trains to the last step, from the newest checkpoint in `folder` if there is one."""
-    config, name = trainer.config, folder.name
-    with contextlib.ExitStack() as stack:
-        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(folder / "checkpoints")))
-        state, next_batch = checkpoints.restore(trainer.abstract_state) or (trainer.init_state(), 0)
-        resumed = int(state.step)
-        if resumed:
-            say(f"{name}: resuming after step {resumed}")
-        summaries = stack.enter_context(contextlib.closing(Summaries(folder, resumed)))
-        remaining = feed.training[next_batch : next_batch + config.steps - resumed]
-        prefetched = iter(remaining.to_iter_dataset(grain.ReadOptions(1, prefetch_buffer_size=4)))
-        stack.callback(prefetched.close)
-        show = stack.enter_context(progress_bar(name, config.steps))
-
-        recent: list[dict[str, jax.Array]] = []
-        started, note = time.perf_counter(), "compiling"
-        for step, batch in enumerate(prefetched, start=resumed + 1):
-            show(step - 1, note)
-            state, metrics = trainer.step(state, batch)
-            recent.append(metrics)
-            last = step == config.steps
-            validates = last or step % config.validate_every == 0
-            saves = last or step % config.checkpoint_every == 0
-            logs = validates or saves or step == 1 or step % config.log_every == 0
-            # Reading the step before this one keeps the devices busy while the host waits.
-            _stop_if_diverged(recent[-1 if logs else max(-2, -len(recent))], trainer, folder)
-            if not logs:
-                continue
-            values = _averaged(jax.device_get(recent))
-            speed = len(recent) / (time.perf_counter() - started)
-            values["learning_rate"] = float(learning_rate_schedule(config)(step - 1))
-            values["steps_per_second"] = speed
-            values["audio_seconds_per_second"] = speed * feed.seconds_per_batch
-            note = f"loss {values['loss']:.4f}, {speed:.1f} steps/s, "
-            note += f"{values['audio_seconds_per_second']:.0f}x real time"
-            note += f", {values['skipped']:.0f} skipped" if values["skipped"] else ""
-            if validates and feed.validation:
-                scores = trainer.validate(state, feed.validation)
-                values |= {f"validation/{term}": score for term, score in scores.items()}
-                shown = ", ".join(f"{term} {score:.4f}" for term, score in scores.items())
-                say(f"{name}: step {step}, validation {shown}")
-            summaries.scalars(step, values)
-            if validates and feed.previews:
-                summaries.audio(step, feed.previews(jax.device_get(state.params)))
-            if saves:
-                checkpoints.save(state, next_batch + step - resumed)
-            recent, started = [], time.perf_counter()
+    saved = folder / "checkpoints"
+    state, next_batch = restore_newest(saved, trainer.abstract_state) or (trainer.init_state(), 0)
+    if resumed := int(state.step):
+        say(f"{folder.name}: resuming after step {resumed}")
+    stop = StopVote(trainer.mesh)
+    try:
+        with on_sigterm(stop.ask):
+            state = _Loop(trainer, feed, folder, stop).run(state, next_batch)
+    except OSError as error:
+        good = f"step {steps[0]}" if (steps := saved_steps(saved)) else "the start"
+        raise UserError(
+            f"{folder}: training stopped ({error}); once that is put right, the same command "
+            f"resumes, and only the steps since {good} run again"
+        ) from None
+    if int(state.step) < trainer.config.steps or not hosts.on_all_hosts(not stop.asked):
+        raise Preempted(f"{folder.name}: saved step {int(state.step)}")
     return state
 
 
-def _stop_if_diverged(metrics: Mapping[str, jax.Array], trainer: Trainer, folder: Path) -> None:
-    if (count := int(metrics["skipped_in_a_row"])) >= trainer.config.max_skipped_in_a_row:
-        bad = [name for name, value in metrics.items() if not np.isfinite(value)]
-        raise UserError(
-            f"{folder}: training stopped after {count} non-finite steps in a row "
-            f"(in {', '.join(bad)}); lower the learning rate or check the data"
-        )
+@dataclass(frozen=True)
+class _Loop:
+    trainer: Trainer
+    feed: Feed
+    folder: Path
+    stop: StopVote
+
+    def run(self, state: TrainState, next_batch: int) -> TrainState:
+        trainer, config, resumed = self.trainer, self.trainer.config, int(state.step)
+        with contextlib.ExitStack() as stack:
+            checkpoints = Checkpoints(self.folder / "checkpoints")
+            stack.callback(checkpoints.close)
+            summaries = Summaries(self.folder, resumed) if hosts.is_leader() else None
+            if summaries:
+                stack.callback(summaries.close)
+            remaining = self.feed.training[next_batch : next_batch + config.steps - resumed]
+            options = grain.ReadOptions(self.feed.readers, 4 * self.feed.readers)
+            batches = iter(remaining.map(trainer.place).to_iter_dataset(options))
+            stack.callback(batches.close)
+            show = stack.enter_context(progress_bar(self.folder.name, config.steps))
+
+            recent: list[PyTree] = []  # Metrics stay on the devices until they are logged.
+            throughput, note = Throughput(trainer.mesh.size), "compiling"
+            for step, batch in enumerate(throughput.timed(batches), start=resumed + 1):
+                show(step - 1, note)
+                vote = self.stop.cast()
+                state, metrics = trainer.step(state, batch)
+                stops = self.stop.carried(vote, recent[-1:])
+                recent.append(metrics)
+                last = step == config.steps
+                validates = last or step % config.validate_every == 0
+                saves = last or step % config.checkpoint_every == 0
+                logs = validates or saves or step == 1 or step % config.log_every == 0
+                if logs:
+                    checkpoints.check()
+                    values = self._measure(step, jax.device_get(recent), throughput)
+                    note = _note(values)
+                    self._log(step, values, state if validates else None, summaries)
+                if saves or stops:
+                    if summaries:
+                        summaries.upload()
+                    checkpoints.save(state, next_batch + step - resumed)
+                if stops:
+                    break
+                if logs:
+                    recent = []
+                    throughput.restart()
+        return state
+
+    def _measure(self, step: int, recent: list[PyTree], throughput: Throughput) -> dict[str, float]:
+        config = self.trainer.config
+        work = jax.tree.map(lambda *x: float(np.mean(x)), *(m.pop("work", None) for m in recent))
+        for metrics in recent:
+            if (count := int(metrics["skipped_in_a_row"])) >= config.max_skipped_in_a_row:
+                bad = [name for name, value in metrics.items() if not np.isfinite(value)]
+                raise UserError(
+                    f"{self.folder}: training stopped after {count} non-finite steps in a row "
+                    f"(in {', '.join(bad)}); lower the learning rate or check the data"
+                )
+        rates = throughput.rates(len(recent), work)
+        learning_rate = float(learning_rate_schedule(config)(step - 1))
+        return _averaged(recent) | {"learning_rate": learning_rate} | rates
+
+    def _log(
+        self,
+        step: int,
+        values: dict[str, float],
+        to_validate: TrainState | None,
+        summaries: Summaries | None,
+    ) -> None:
+        if to_validate and self.feed.validation:
+            scores = self.trainer.validate(to_validate, self.feed.validation)
+            values |= {f"validation/{term}": score for term, score in scores.items()}
+            shown = ", ".join(f"{term} {score:.4f}" for term, score in scores.items())
+            say(f"{self.folder.name}: step {step}, validation {shown}")
+        if summaries:
+            summaries.scalars(step, values)
+        if to_validate and self.feed.previews:
+            params = hosts.gather(to_validate.params)
+            if summaries:
+                summaries.audio(step, self.feed.previews(params))
+
+
+def _note(values: Mapping[str, float]) -> str:
+    parts = [f"loss {values['loss']:.4f}", f"{values['steps_per_second']:.1f} steps/s"]
+    if "audio_hours_per_hour" in values:
+        parts.append(f"{values['audio_hours_per_hour']:.0f}x real time")
+    if "mfu" in values:
+        parts.append(f"{values['mfu']:.0%} MFU")
+    if values["skipped"]:
+        parts.append(f"{values['skipped']:.0f} skipped")
+    return ", ".join(parts)
 
 
 def _averaged(recent: Sequence[Mapping[str, np.ndarray]]) -> dict[str, float]:

@@ -1,12 +1,16 @@
 """The device mesh, and the one table that says how parameters are split over it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.experimental.mesh_utils import create_device_mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
 from unistream_jax.train.config import Parallelism
 
@@ -23,15 +27,46 @@ RULES: tuple[tuple[str, tuple[str | None, ...]], ...] = (
 )
 
 
-def make_mesh(config: Parallelism, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    devices = devices or jax.devices()
-    data, rest = divmod(len(devices), config.fsdp * config.tensor)
+def mesh_shape(config: Parallelism, devices: int) -> dict[str, int]:
+    fsdp = max(1, devices // config.tensor) if config.fsdp == "all" else config.fsdp
+    data, rest = divmod(devices, fsdp * config.tensor)
     if rest:
+        divisors = ", ".join(str(n) for n in range(1, devices + 1) if devices % n == 0)
         raise UserError(
-            f"fsdp={config.fsdp} x tensor={config.tensor} does not divide {len(devices)} device(s)"
+            f"fsdp={fsdp} x tensor={config.tensor} does not divide {devices} device(s); "
+            f"their product must be one of {divisors}"
         )
-    shape = (data, config.fsdp, config.tensor)
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * len(AXES), devices=devices)
+    return dict(zip(AXES, (data, fsdp, config.tensor), strict=True))
+
+
+def make_mesh(config: Parallelism, devices: Sequence[jax.Device] | int | None = None) -> Any:
+    """A number of devices gives an abstract mesh."""
+    types = (AxisType.Auto,) * len(AXES)
+    if isinstance(devices, int):
+        return AbstractMesh(tuple(mesh_shape(config, devices).values()), AXES, types)
+    devices = devices or jax.devices()
+    shape = tuple(mesh_shape(config, len(devices)).values())
+    # Not `jax.make_mesh`, which refuses GPUs on several hosts.
+    return Mesh(create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES, types)
+
+
+def rows_unit(shape: Mapping[str, int], accumulation: int) -> int:
+    """A batch's rows must be a multiple of this."""
+    return shape["data"] * shape["fsdp"] * accumulation
+
+
+def check_rows(rows: int, shape: Mapping[str, int], accumulation: int) -> None:
+    if rows % (unit := rows_unit(shape, accumulation)):
+        raise UserError(
+            f"{rows} rows do not divide over {unit // accumulation} device(s) and "
+            f"{accumulation} part(s); use a multiple of {unit}"
+        )
+
+
+def row_share(mesh: Mesh) -> Share:
+    hosts = np.vectorize(lambda device: device.process_index)(mesh.devices)
+    own = (hosts == jax.process_index()).reshape(-1, mesh.shape["tensor"]).any(axis=1)
+    return Share(tuple(np.flatnonzero(own).tolist()), len(own))
 
 
 def tree_shardings(tree: PyTree, mesh: Mesh) -> PyTree:

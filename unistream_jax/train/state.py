@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from unistream_jax.losses.term import Term
+from unistream_jax.losses.work import Work
 
 Objective = Callable[[PyTree, PyTree, PyTree, PRNGKeyArray], dict[str, Term]]
 
@@ -25,6 +26,7 @@ class Learner:
     warm_start: PyTree = field(default_factory=dict)  # Replaces all or part of `init`'s result.
     constants: PyTree = field(default_factory=dict)  # Teachers: no gradient, no checkpoint.
     frozen: Callable[[str], bool] = lambda name: False  # By name, such as "backbone/norm/scale".
+    work: Callable[[PyTree], Work] | None = None  # Of a batch, for the log's speed figures.
 
 
 class TrainState(NamedTuple):

@@ -27,7 +27,7 @@ def train_step(
     key: PRNGKeyArray,
     accumulation: int = 1,
     axis_name: str | None = None,
-) -> tuple[TrainState, dict[str, Array]]:
+) -> tuple[TrainState, dict[str, PyTree]]:
     """One update. A non-finite one changes nothing but the counters."""
     key = jax.random.fold_in(key, state.step)
 
@@ -42,7 +42,7 @@ def train_step(
         # Counts depend on masks alone, so the compiler drops the rest of this pass.
         counts = {name: term.weight for name, term in objective(state.trainable, batch).items()}
 
-    def loss_share(trainable: dict[str, Array], part: PyTree) -> tuple[Array, dict[str, Array]]:
+    def loss_share(trainable: dict[str, Array], part: PyTree) -> tuple[Array, dict[str, PyTree]]:
         terms = objective(trainable, part)
         for name, weight in learner.loss_weights.items():
             if weight and name not in terms:
@@ -68,6 +68,8 @@ def train_step(
         )
         gradients, metrics = jax.lax.scan(add_part, optax.tree.zeros_like(state.trainable), parts)
         metrics = jax.tree.map(jnp.sum, metrics)
+    if learner.work:
+        metrics["work"] = jax.tree.map(jnp.float32, learner.work(batch))
     gradients, metrics = over_devices((gradients, metrics))
 
     norm = optax.tree.norm(gradients)

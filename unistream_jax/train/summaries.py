@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,14 +10,22 @@ import numpy as np
 from tensorboardX import SummaryWriter
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.locations import copy_file, is_remote, scratch_folder
+
+_METRICS = "metrics.jsonl"
+_UPLOAD_SECONDS = 60
 
 
 class Summaries:
     """Forgets what was logged after `resumed_step`, since those steps run again."""
 
     def __init__(self, folder: Path, resumed_step: int) -> None:
-        self._path = folder / "metrics.jsonl"
-        with self._path.open("a+b") as file:
+        # A bucket's files cannot be appended to, so they are written here and copied now and then.
+        self._folder, self._local = folder, scratch_folder() if is_remote(folder) else folder
+        self._uploaded = time.monotonic()
+        if is_remote(folder) and (folder / _METRICS).exists():
+            copy_file(folder / _METRICS, self._local / _METRICS)
+        with (self._local / _METRICS).open("a+b") as file:
             file.seek(0)
             kept = 0
             for line in file:
@@ -24,19 +33,27 @@ class Summaries:
                     break
                 kept += len(line)
             file.truncate(kept)
-        self._events = SummaryWriter(str(folder.resolve()), purge_step=resumed_step + 1)
+        self._events = SummaryWriter(str(self._local.resolve()), purge_step=resumed_step + 1)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        with self._path.open("a", encoding="utf-8") as file:
+        with (self._local / _METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **finite}) + "\n")
         for name, value in finite.items():
             if value is not None:
                 self._events.add_scalar(name, value, step)
+        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self.upload()
 
     def audio(self, step: int, clips: Mapping[str, Samples]) -> None:
         for name, samples in clips.items():
             self._events.add_audio(name, np.clip(samples, -1, 1), step, SAMPLE_RATE)
 
+    def upload(self) -> None:
+        self._uploaded = time.monotonic()
+        for file in self._local.iterdir() if is_remote(self._folder) else ():
+            copy_file(file, self._folder / file.name)
+
     def close(self) -> None:
         self._events.close()
+        self.upload()

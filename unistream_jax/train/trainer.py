@@ -9,17 +9,21 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
 from unistream_jax.losses.term import Term
 from unistream_jax.train.config import Parallelism, Training
-from unistream_jax.train.mesh import ROWS, make_mesh, tree_shardings
+from unistream_jax.train.mesh import ROWS, check_rows, make_mesh, row_share, tree_shardings
 from unistream_jax.train.optimizer import make_optimizer
 from unistream_jax.train.state import Learner, TrainState, initial_state
 from unistream_jax.train.step import train_step, weighted_loss
 
 
 class Trainer:
-    """The compiled steps of one learner. `step` donates the state that it is given."""
+    """The compiled steps of one learner. `step` donates the state that it is given.
+
+    With a number for `devices`, the mesh is abstract: the step can be traced, but not run.
+    """
 
     def __init__(
         self,
@@ -27,23 +31,24 @@ class Trainer:
         config: Training,
         parallelism: Parallelism = Parallelism(),
         seed: int = 0,
-        devices: Sequence[jax.Device] | None = None,
+        devices: Sequence[jax.Device] | int | None = None,
     ) -> None:
         self.learner, self.config = learner, config
         self.mesh = make_mesh(parallelism, devices)
-        self._pmap = parallelism.pmap
+        self._pmap = parallelism.pmap and not isinstance(devices, int)
+        if self._pmap and jax.process_count() > 1:
+            raise UserError("pmap drives one host's devices; set parallelism.pmap=false")
         self._rows = NamedSharding(self.mesh, ROWS)
         init_key, step_key, self._validation_key = jax.random.split(jax.random.key(seed), 3)
         optimizer = make_optimizer(config)
 
         init = functools.partial(initial_state, learner, optimizer, init_key)
-        shapes = jax.eval_shape(init, learner.warm_start)
-        shardings = tree_shardings(shapes, self.mesh)
-        self.abstract_state = jax.tree.map(
-            lambda leaf, sharding: leaf.update(sharding=sharding), shapes, shardings
+        self.abstract_state = self._abstract(
+            jax.eval_shape(init, self._abstract(learner.warm_start))
         )
+        self.abstract_constants = self._abstract(learner.constants)
+        shardings = tree_shardings(self.abstract_state, self.mesh)
         self._init = jax.jit(init, out_shardings=shardings)
-        self._constants = self._place(learner.constants)
 
         step = functools.partial(
             train_step,
@@ -53,6 +58,7 @@ class Trainer:
             accumulation=config.accumulation,
         )
         self._step: Any
+        replicated = NamedSharding(self.mesh, PartitionSpec())
         if self._pmap:
             self._step = jax.pmap(
                 functools.partial(step, axis_name="data"),
@@ -63,9 +69,18 @@ class Trainer:
                 devices=list(self.mesh.devices.flat),
             )
         else:
-            out_shardings = (shardings, NamedSharding(self.mesh, PartitionSpec()))
+            out_shardings = (shardings, replicated)
             self._step = jax.jit(self._on_mesh(step), out_shardings=out_shardings, donate_argnums=0)
-        self._terms = jax.jit(self._on_mesh(learner.objective))
+        self._terms = jax.jit(self._on_mesh(learner.objective), out_shardings=replicated)
+
+    @functools.cached_property
+    def share(self) -> Share:
+        """The rows of each batch that this host must supply."""
+        return row_share(self.mesh)
+
+    @functools.cached_property
+    def _constants(self) -> PyTree:
+        return self._load(self.learner.constants)
 
     def _on_mesh(self, function: Any) -> Any:
         @functools.wraps(getattr(function, "func", function), updated=())
@@ -75,38 +90,62 @@ class Trainer:
 
         return traced
 
-    def _place(self, tree: PyTree) -> PyTree:
-        return jax.device_put(tree, tree_shardings(tree, self.mesh))
+    def _abstract(self, tree: PyTree) -> PyTree:
+        def describe(leaf: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        return jax.tree.map(describe, tree, tree_shardings(tree, self.mesh))
+
+    def _load(self, tree: PyTree) -> PyTree:
+        """One array at a time, so that the host never holds a whole model."""
+
+        def load(leaf: Any, sharding: NamedSharding) -> jax.Array:
+            whole = np.asarray(leaf)
+            return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
+
+        return jax.tree.map(load, tree, tree_shardings(tree, self.mesh))
 
     def init_state(self) -> TrainState:
         """Creates the state already sharded."""
-        return self._init(self._place(self.learner.warm_start))
+        return self._init(self._load(self.learner.warm_start))
 
-    def _check_rows(self, batch: PyTree, accumulation: int) -> None:
-        shards = self.mesh.shape["data"] * self.mesh.shape["fsdp"]
-        for rows in {len(leaf) for leaf in jax.tree.leaves(batch)}:
-            if rows % (shards * accumulation):
-                raise UserError(
-                    f"a batch of {rows} rows does not divide over {shards} device(s) and "
-                    f"{accumulation} part(s); use a multiple of {shards * accumulation}"
-                )
+    def place(self, batch: PyTree) -> PyTree:
+        """This host's rows as a part of the whole batch, on the devices."""
+
+        def place(rows: Any) -> jax.Array:
+            if isinstance(rows, jax.Array):
+                return rows
+            total = len(rows) * self.share.total // len(self.share.shards)
+            check_rows(total, self.mesh.shape, self.config.accumulation)
+            return jax.make_array_from_process_local_data(
+                self._rows, rows, (total, *rows.shape[1:])
+            )
+
+        return jax.tree.map(place, batch)
 
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Array]]:
-        self._check_rows(batch, self.config.accumulation)
+        batch = self.place(batch)
         if self._pmap:
             count = self.mesh.size
-            batch = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
-        else:
-            batch = jax.device_put(batch, self._rows)
+            batch = jax.tree.map(
+                lambda x: np.asarray(x).reshape(count, len(x) // count, *x.shape[1:]), batch
+            )
         return self._step(state, self._constants, batch)
+
+    def trace(self, batch: PyTree) -> jax.stages.Traced:
+        """The step for a whole batch of these shapes, ready to lower. Nothing is allocated."""
+
+        def describe(rows: Any) -> jax.ShapeDtypeStruct:
+            check_rows(rows.shape[0], self.mesh.shape, self.config.accumulation)
+            return jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=self._rows)
+
+        described = jax.tree.map(describe, batch)
+        return self._step.trace(self.abstract_state, self.abstract_constants, described)
 
     def validate(self, state: TrainState, batches: Sequence[PyTree]) -> dict[str, float]:
         """Each term's mean over all batches, with the same noise every time."""
-        params, results = state.params, []
-        for batch in batches:
-            self._check_rows(batch, 1)
-            placed = jax.device_put(batch, self._rows)
-            results.append(self._terms(params, self._constants, placed, self._validation_key))
+        params, key = state.params, self._validation_key
+        results = [self._terms(params, self._constants, self.place(b), key) for b in batches]
         terms: dict[str, Term] = jax.tree.map(lambda *parts: np.sum(parts), *results)
         loss = weighted_loss(terms, self.learner.loss_weights)
         return {"loss": float(loss)} | {name: float(term.mean) for name, term in terms.items()}

@@ -1,88 +1,127 @@
 """The model folder: a JSON config, safetensors and a tokenizer file. Nothing is unpickled."""
 
-from dataclasses import asdict, dataclass
+import functools
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
 import jax
 import numpy as np
-import safetensors
-import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PyTree
 
 from unistream_jax import schema
-from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME
 from unistream_jax.data.asr_layout import AsrLayout
 from unistream_jax.data.tts_layouts import TtsLayout
-from unistream_jax.errors import UserError, first_line
-from unistream_jax.folders import FolderFormat, new_folder
+from unistream_jax.folders import FolderFormat, Header, new_folder
+from unistream_jax.locations import local_copy
+from unistream_jax.models.language_model import LanguageModel, LanguageModelConfig
 from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
+from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig
 from unistream_jax.models.unistream.config import Sampling, UniStreamConfig
 from unistream_jax.models.unistream.model import UniStream
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.weights.tensor_files import (
+    LazyTensor,
+    check_shapes,
+    open_tensors,
+    write_tensors,
+)
 
-FORMAT = FolderFormat("unistream model", "config.json", version=1)
+_COMPANION = "source."
+
+
+def _without_remat(header: Header) -> Header:
+    """Version 1 stored a setting that belongs to training."""
+    if isinstance(network := header.get("unistream"), dict):
+        network.get("backbone", {}).pop("remat", None)
+    return header
+
+
+FORMAT = FolderFormat("unistream model", "config.json", [_without_remat])
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A layout is None for a task that was not trained; `unistream`, for a tokenizer alone."""
+    """What a folder holds: a speech tokenizer, that and a Uni-Stream, or an imported text model.
 
-    speech_tokenizer: SpectralConfig
+    A layout is None for a task that the model was not trained on.
+    """
+
+    speech_tokenizer: SpectralConfig | VibeVoiceConfig | None = None
     unistream: UniStreamConfig | None = None
     asr: AsrLayout | None = None
     tts: TtsLayout | None = None
     sampling: Sampling = Sampling()
+    language_model: LanguageModelConfig | None = None
 
     def init_params(self, key: jax.Array) -> dict[str, PyTree]:
-        log_mel = np.zeros((1, MELS_PER_FRAME, MEL_BINS), np.float32)
-        params = {"speech_tokenizer": self.speech_tokenizer.module().init(key, log_mel)["params"]}
+        params = {}
+        if self.speech_tokenizer:
+            params["speech_tokenizer"] = self.speech_tokenizer.init_params(key)
         if self.unistream:
             params["unistream"] = UniStream(self.unistream).init_params(key)
+        if self.language_model:
+            params["language_model"] = LanguageModel(self.language_model).init_params(key)
         return params
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """By flat name, such as `unistream/backbone/norm/scale`."""
+        return dict(_shapes(ModelConfig(self.speech_tokenizer))) | dict(
+            _shapes(ModelConfig(None, self.unistream, language_model=self.language_model))
+        )
+
+
+@functools.cache
+def _shapes(config: ModelConfig) -> list[tuple[str, tuple[int, ...]]]:
+    """Cached part by part: tracing the `vibevoice` tokenizer takes seconds."""
+    tree = jax.eval_shape(lambda: config.init_params(jax.random.key(0)))
+    return [(name, leaf.shape) for name, leaf in flatten_dict(tree, sep="/").items()]
 
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """`params` has the keys `speech_tokenizer` and `unistream`."""
+    """`params` has a key for each network in `config`.
+
+    `companions` are an imported model's small files, by name, which an export gives back.
+    """
 
     config: ModelConfig
     params: dict[str, PyTree]
     text: TextTokenizer
+    companions: dict[str, bytes] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
         words = self.text.vocabulary
-        tensors = flatten_dict(jax.device_get(self.params), sep="/")
         with new_folder(folder) as scratch:
-            contiguous = {name: np.asarray(value, order="C") for name, value in tensors.items()}
-            safetensors.numpy.save_file(contiguous, scratch / "model.safetensors")
+            write_tensors(scratch, dict(sorted(flatten_dict(self.params, sep="/").items())))
             self.text.save(scratch / "tokenizer.json")
-            (scratch / "model.safetensors").chmod((scratch / "tokenizer.json").stat().st_mode)
+            for name, content in self.companions.items():
+                (scratch / f"{_COMPANION}{name}").write_bytes(content)
             FORMAT.write_header(scratch, asdict(self.config) | {"words": words and sorted(words)})
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
+    def open(cls, folder: Path, lazy: bool = False) -> Self:
+        """With `lazy`, the parameters stay on disk until `np.asarray` reads them."""
         header = FORMAT.read_header(folder)
-        origin = str(folder / FORMAT.header)
+        origin, local = str(folder / FORMAT.header), local_copy(folder)
         words = schema.parse(list[str], header.pop("words", None) or [], origin)
         config = schema.parse(ModelConfig, header, origin)
-        text = TextTokenizer.open(folder / "tokenizer.json", words or None)
-        expected = jax.eval_shape(lambda: config.init_params(jax.random.key(0)))
-        return cls(config, _read_tensors(folder / "model.safetensors", expected), text)
+        text = TextTokenizer.open(local / "tokenizer.json", words or None)
+        tensors = open_tensors(local)
+        check_shapes(tensors, config.shapes(), folder)
+        params = unflatten_dict(tensors, sep="/")
+        companions = {
+            path.name.removeprefix(_COMPANION): path.read_bytes()
+            for path in local.glob(f"{_COMPANION}*")
+        }
+        return cls(config, params if lazy else jax.tree.map(np.asarray, params), text, companions)
 
-
-def _read_tensors(path: Path, expected: PyTree) -> PyTree:
-    try:
-        tensors = safetensors.numpy.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"{path}: cannot be read ({first_line(error)})") from None
-    wanted = {name: leaf.shape for name, leaf in flatten_dict(expected, sep="/").items()}
-    found = {name: tensor.shape for name, tensor in tensors.items()}
-    for name in sorted(wanted.keys() | found.keys()):
-        if wanted.get(name) != found.get(name):
-            raise UserError(
-                f"{path}: {name} is {found.get(name, 'missing')}, "
-                f"but the config needs it {wanted.get(name, 'absent')}"
-            )
-    return unflatten_dict(tensors, sep="/")
+    @classmethod
+    def outline(cls, config: ModelConfig, text: TextTokenizer) -> Self:
+        """A model that has not been made yet: its shapes, with no memory behind them."""
+        tensors = {
+            name: LazyTensor.computed(shape, np.float32, functools.partial(np.ones, shape, "f"))
+            for name, shape in config.shapes().items()
+        }
+        return cls(config, unflatten_dict(tensors, sep="/"), text)

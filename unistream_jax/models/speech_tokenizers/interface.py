@@ -33,6 +33,10 @@ class SpeechTokenizer(nn.Module):
         """`samples` must cover whole frames."""
         raise NotImplementedError
 
+    def acoustic(self, samples: Float[Array, "batch samples"]) -> Float[Array, "batch frames _"]:
+        """The acoustic half of `encode`."""
+        raise NotImplementedError
+
     def decode(self, acoustic: Float[Array, "batch frames acoustic"]) -> Decoded:
         raise NotImplementedError
 

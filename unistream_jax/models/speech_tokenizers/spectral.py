@@ -5,7 +5,7 @@ from typing import Literal
 
 import flax.linen as nn
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from unistream_jax.audio import mel, phase
 from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME
@@ -41,6 +41,10 @@ class SpectralConfig:
 
     def module(self) -> "SpectralTokenizer":
         return SpectralTokenizer(self)
+
+    def init_params(self, key: PRNGKeyArray) -> PyTree:
+        log_mel = np.zeros((1, MELS_PER_FRAME, MEL_BINS), np.float32)
+        return self.module().init(key, log_mel)["params"]
 
 
 class _CorrectedLinearMap(nn.Module):
@@ -115,7 +119,13 @@ class SpectralTokenizer(SpeechTokenizer):
         return self.decoder(acoustic).reshape(len(acoustic), -1, MEL_BINS) + _TYPICAL_LOG_MEL
 
     def encode(self, samples: Float[Array, "batch samples"]) -> Latents:
-        return self.encode_mel(mel.compress(mel.mel_magnitudes(self.samples(samples))))
+        return self.encode_mel(self._log_mel(samples))
+
+    def acoustic(self, samples: Float[Array, "batch samples"]) -> Float[Array, "batch frames _"]:
+        return self.acoustic_mean(self._log_mel(samples))
+
+    def _log_mel(self, samples: Float[Array, "batch samples"]) -> LogMel:
+        return mel.compress(mel.mel_magnitudes(self.samples(samples)))
 
     def decode(self, acoustic: Float[Array, "batch frames acoustic"]) -> Decoded:
         log_mel = nn.relu(self.decode_mel(acoustic))

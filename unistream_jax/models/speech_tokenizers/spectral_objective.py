@@ -1,5 +1,6 @@
 """The spectral tokenizer's training objective."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME
+from unistream_jax.audio.mel import MEL_RATE
 from unistream_jax.data.mel_batches import LabelledMels
 from unistream_jax.data.rows import SEMANTIC_DIM
 from unistream_jax.layers.causal_conv import apply_streaming
 from unistream_jax.losses.speech_tokenizer import absolute_error, ctc_loss, latent_kl
 from unistream_jax.losses.term import Term
 from unistream_jax.losses.tokens import asr_cross_entropy, token_errors
+from unistream_jax.losses.work import Work
 from unistream_jax.models.speech_tokenizers.spectral import SpectralTokenizer
 
 
@@ -23,6 +25,9 @@ class TokenizerBatch(NamedTuple):
     log_mel: Float[Any, "rows mels bins"]
     examples: Int[Any, " rows"]  # Keys each row's noise.
     labelled: LabelledMels
+
+    def work(self) -> Work:
+        return Work(sum(math.prod(x.log_mel.shape[:2]) for x in (self, self.labelled)) / MEL_RATE)
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class SpectralObjective:
     dtype: Any = jnp.float32
 
     def init(self, key: PRNGKeyArray) -> PyTree:
-        weights = self.tokenizer.init(key, jnp.zeros((1, MELS_PER_FRAME, MEL_BINS)))["params"]
+        weights = self.tokenizer.config.init_params(key)
         sizes = {"ctc": self.classes, "speaking": self.classes, "ended": self.classes, "timing": 2}
         heads = {name: jnp.zeros((SEMANTIC_DIM, size)) for name, size in sizes.items()}
         return {"speech_tokenizer": weights, "heads": heads}

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from unistream_jax.data.markers import Markers
-from unistream_jax.errors import UserError
-from unistream_jax.layers.transformer import TransformerConfig
+from unistream_jax.models.language_model import LanguageModelConfig
 from unistream_jax.schema import require_positive, require_range
 
 Prediction = Literal["velocity", "clean"]
@@ -25,21 +24,20 @@ class HeadConfig:
 
 
 @dataclass(frozen=True)
-class UniStreamConfig:
-    backbone: TransformerConfig
-    head: HeadConfig
-    vocabulary: int = 151_936
-    tied_text_head: bool = True
+class UniStreamConfig(LanguageModelConfig):
+    """An imported ASR model has no `head`. Training adds rows for markers beyond the table."""
+
+    head: HeadConfig | None
     markers: Markers = Markers()
 
-    def __post_init__(self) -> None:
-        if self.markers.last >= self.vocabulary:
-            raise UserError(f"marker {self.markers.last} is outside a table of {self.vocabulary}")
+    def with_rows_for_markers(self) -> Self:
+        if self.markers.last < self.vocabulary:
+            return self
+        return replace(self, vocabulary=-(-(self.markers.last + 1) // 32) * 32)
 
     def for_text_tokens(self, count: int) -> Self:
         """This architecture with a table that fits a newly trained tokenizer."""
-        markers = Markers.after(count)
-        return replace(self, markers=markers, vocabulary=-(-(markers.last + 1) // 32) * 32)
+        return replace(self, markers=Markers.after(count), vocabulary=count).with_rows_for_markers()
 
 
 @dataclass(frozen=True)

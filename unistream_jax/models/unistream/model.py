@@ -1,19 +1,18 @@
 """The Uni-Stream network."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from unistream_jax.data.rows import ACOUSTIC_DIM, SEMANTIC_DIM
 from unistream_jax.data.sequence import Kind
-from unistream_jax.layers.attention import KVCache, packed_visibility
 from unistream_jax.layers.dense import Linear
 from unistream_jax.layers.norm import RMSNorm
-from unistream_jax.layers.transformer import Transformer
+from unistream_jax.models.language_model import LanguageModel, table_logits
 from unistream_jax.models.unistream.config import UniStreamConfig
 from unistream_jax.models.unistream.diffusion_head import DiffusionHead
 
@@ -30,39 +29,27 @@ class Connector(nn.Module):
         return Linear(self.width, bias=True, name="fc2")(x)
 
 
-class UniStream(nn.Module):
-    """Use it bound, as in `UniStream(config).with_params(params).embed(...)`."""
+class UniStream(LanguageModel):
+    """A language model that also reads speech frames, and draws them with its diffusion head."""
 
     config: UniStreamConfig
-    dtype: Any = jnp.float32
 
     def setup(self) -> None:
-        config = self.config
-        width = config.backbone.width
-        table = (nn.initializers.normal(2 * width**-0.5), (config.vocabulary, width))
-        self.embedding = self.param("embedding", *table)
-        self.text_head = self.embedding if config.tied_text_head else self.param("lm_head", *table)
+        super().setup()
         self.latent_scale = self.param("latent_scale", nn.initializers.ones, ())
         self.latent_bias = self.param("latent_bias", nn.initializers.zeros, ())
-        self.acoustic_connector = Connector(width)
-        self.semantic_connector = Connector(width)
-        self.backbone = Transformer(config.backbone)
-        self.diffusion_head = DiffusionHead(config.head)
+        self.acoustic_connector = Connector(self.config.backbone.width)
+        self.semantic_connector = Connector(self.config.backbone.width)
+        if self.config.head:
+            self.diffusion_head = DiffusionHead(self.config.head)
 
-    @nn.nowrap
-    def with_params(self, params: PyTree) -> "UniStream":
-        return self.bind({"params": jax.tree.map(jnp.asarray, params)})
-
-    @nn.nowrap
-    def init_params(self, key: PRNGKeyArray) -> PyTree:
-        def touch_everything(model: UniStream) -> None:
-            zeros = jnp.zeros((1, 1), jnp.int32)
-            acoustic, semantic = jnp.zeros((1, 1, ACOUSTIC_DIM)), jnp.zeros((1, 1, SEMANTIC_DIM))
-            x = model.embed(zeros, zeros, acoustic, semantic)
-            hidden = model.backbone(x, packed_visibility(zeros, zeros, zeros, 1))
-            model.diffusion_head(acoustic, hidden, zeros)
-
-        return self.init(key, method=touch_everything)["params"]
+    def touch_everything(self) -> None:
+        super().touch_everything()
+        zeros = jnp.zeros((1, 1), jnp.int32)
+        acoustic, semantic = jnp.zeros((1, 1, ACOUSTIC_DIM)), jnp.zeros((1, 1, SEMANTIC_DIM))
+        x = self.embed(zeros, zeros, acoustic, semantic)
+        if self.config.head:
+            self.diffusion_head(acoustic, x, zeros)
 
     def scale_latents(self, latents: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         """From the speech tokenizer's scale to the one that this model reads and generates."""
@@ -70,9 +57,6 @@ class UniStream(nn.Module):
 
     def unscale_latents(self, scaled: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         return scaled / self.latent_scale - self.latent_bias
-
-    def embed_tokens(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
-        return self.embedding[tokens].astype(self.dtype)
 
     def embed(
         self,
@@ -87,35 +71,16 @@ class UniStream(nn.Module):
         frames = sound + jnp.where(kinds[..., None] == Kind.SPEECH, meaning, 0)
         return jnp.where(kinds[..., None] == Kind.TOKEN, self.embed_tokens(tokens), frames)
 
-    def read(
-        self,
-        inputs: Float[Array, "batch length width"],
-        counts: Int[Array, " batch"],
-        cache: KVCache,
-        window: int,
-    ) -> tuple[Float[Array, "batch width"], KVCache]:
-        """Appends each row's first `counts` inputs, and returns the state at the last of them."""
-        hidden, cache = self.backbone.extend(inputs, counts, cache, window)
-        return hidden[jnp.arange(len(hidden)), counts - 1], cache
-
-    def text_logits(
-        self, hidden: Float[Array, "*batch width"]
-    ) -> Float[Array, "*batch vocabulary"]:
-        return _logits(hidden, self.text_head)
-
-    def stop_logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch 2"]:
-        """The text head's rows for (continue, end)."""
+    def stop_logits(
+        self, hidden: Float[Array, "*batch width"], other_ends: Sequence[int] = ()
+    ) -> Float[Array, "*batch 2"]:
+        """The text head's rows for (continue, end). Any of `other_ends` also counts as the end."""
         markers = self.config.markers
-        return _logits(hidden, self.text_head[jnp.array([markers.frame, markers.speech_end])])
+        rows = jnp.array([markers.frame, markers.speech_end, *other_ends])
+        logits = table_logits(hidden, self.text_head[rows])
+        return jnp.stack([logits[..., 0], logits[..., 1:].max(axis=-1)], axis=-1)
 
 
 def cast_for_inference(params: PyTree, dtype: DTypeLike) -> PyTree:
-    """Matrices in the compute type, for a model that no longer trains. Scalars stay exact."""
-    return jax.tree.map(lambda x: x.astype(dtype, copy=False) if x.ndim > 1 else x, params)
-
-
-def _logits(
-    hidden: Float[Array, "*batch width"], table: Float[Array, "rows width"]
-) -> Float[Array, "*batch rows"]:
-    table = table.astype(hidden.dtype)
-    return jnp.einsum("...w,vw->...v", hidden, table, preferred_element_type=jnp.float32)
+    """Matrices in the compute type, for a model that no longer trains. The rest is fp32."""
+    return jax.tree.map(lambda x: x.astype(dtype if x.ndim > 1 else jnp.float32), params)

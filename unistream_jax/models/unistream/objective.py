@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from unistream_jax.data.rows import ACOUSTIC_DIM, Rows
 from unistream_jax.data.sequence import NO_TARGET
-from unistream_jax.layers.attention import packed_visibility
+from unistream_jax.layers.attention import Visibility, packed_visibility
 from unistream_jax.losses.diffusion import diffusion_loss, velocity_distillation
 from unistream_jax.losses.term import Term, sum_over_chunks
 from unistream_jax.losses.tokens import (
@@ -23,7 +24,7 @@ from unistream_jax.models.unistream.diffusion import TIMES, add_noise
 from unistream_jax.models.unistream.model import UniStream
 from unistream_jax.schema import require_positive
 
-_LOGITS_PER_ROW_AND_CHUNK = 1 << 23
+_LOGITS_PER_ROW_AND_CHUNK = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,13 @@ class DiffusionTraining:
 
     def __post_init__(self) -> None:
         require_positive(self, "draws", "skew")
+
+
+class Pass(NamedTuple):
+    """A bound model, and its teacher-forced states."""
+
+    model: UniStream
+    hidden: Float[Array, "rows length width"]
 
 
 @dataclass(frozen=True)
@@ -52,12 +60,22 @@ class UniStreamObjective:
         self, params: PyTree, teacher_params: PyTree, batch: Mapping[str, Rows], key: PRNGKeyArray
     ) -> dict[str, Term]:
         student = self.model.with_params(params)
+        sampled = {task: self.sample_latents(rows, key) for task, rows in batch.items()}
+        inputs = dict(sampled)
+        if "tts" in inputs and self.diffusion.feedback_noise:
+            inputs["tts"] = self._noisy_feedback(inputs["tts"], key)
+        read = [_backbone_input(student, rows, self.windows[task]) for task, rows in inputs.items()]
+        states = student.backbone.together(*zip(*read, strict=True))
         terms: dict[str, Term] = {}
-        for task, rows in batch.items():
-            teacher = self.teachers.get(task)
-            teacher = teacher and teacher.with_params(teacher_params[task])
+        for task, hidden in zip(inputs, states, strict=True):
+            passes = [Pass(student, hidden)]
+            if task in self.teachers:
+                teacher = self.teachers[task].with_params(teacher_params[task])
+                passes.append(
+                    Pass(teacher, hidden_states(teacher, inputs[task], self.windows[task]))
+                )
             task_terms = self.asr_terms if task == "asr" else self.tts_terms
-            terms |= task_terms(student, teacher, self.sample_latents(rows, key), key)
+            terms |= task_terms(sampled[task], key, *passes)
         return terms
 
     def sample_latents(self, rows: Rows, key: PRNGKeyArray) -> Rows:
@@ -68,28 +86,25 @@ class UniStreamObjective:
         return rows._replace(acoustic=rows.acoustic + self.latent_noise * spread * noise)
 
     def asr_terms(
-        self, student: UniStream, teacher: UniStream | None, rows: Rows, key: PRNGKeyArray
+        self, rows: Rows, key: PRNGKeyArray, student: Pass, teacher: Pass | None = None
     ) -> dict[str, Term]:
-        def supervised_states(model: UniStream) -> Float[Array, "rows targets width"]:
-            return _take(hidden_states(model, rows, self.windows["asr"]), rows.target_slots)
-
         def chunk_terms(chunk: PyTree) -> dict[str, Term]:
             hidden, teacher_hidden, targets, mask = chunk
-            logits = student.text_logits(hidden)
+            logits = student.model.text_logits(hidden)
             terms = {
                 "asr_ce": asr_cross_entropy(logits, targets, mask),
                 "asr_token_errors": token_errors(logits, targets, mask),
             }
             if teacher:
-                teacher_logits = teacher.text_logits(teacher_hidden)
+                teacher_logits = teacher.model.text_logits(teacher_hidden)
                 terms["asr_kd"] = asr_distillation(logits, teacher_logits, mask)
             return terms
 
-        states = supervised_states(student), teacher and supervised_states(teacher)
-        return _in_chunks(student, chunk_terms, (*states, rows.targets, rows.target_mask))
+        states = (each and _take(each.hidden, rows.target_slots) for each in (student, teacher))
+        return _in_chunks(student.model, chunk_terms, (*states, rows.targets, rows.target_mask))
 
     def tts_terms(
-        self, student: UniStream, teacher: UniStream | None, rows: Rows, key: PRNGKeyArray
+        self, rows: Rows, key: PRNGKeyArray, student: Pass, teacher: Pass | None = None
     ) -> dict[str, Term]:
         slots = rows.frame_slots
         draws = _noise(
@@ -100,28 +115,26 @@ class UniStreamObjective:
         )
         uniform = jax.scipy.special.ndtr(draws[..., -1]) ** (1 / self.diffusion.skew)
         times = jnp.minimum(uniform * TIMES, TIMES - 1).astype(jnp.int32)
-        clean = student.scale_latents(_take(rows.acoustic, slots))[:, :, None]
-        noisy, target = add_noise(clean, draws[..., :-1], times, student.config.head.prediction)
+        clean = student.model.scale_latents(_take(rows.acoustic, slots))[:, :, None]
+        predicted = student.model.diffusion_head.config.prediction
+        noisy, target = add_noise(clean, draws[..., :-1], times, predicted)
 
-        inputs = self._noisy_feedback(rows, key) if self.diffusion.feedback_noise else rows
-
-        def predict(model: UniStream) -> tuple[Array, Array, Array]:
-            hidden = hidden_states(model, inputs, self.windows["tts"])
+        def predict(model: UniStream, hidden: Array) -> tuple[Array, Array, Array]:
             # A frame is conditioned on the position before it; its own would show the answer.
             condition = _take(hidden, jnp.maximum(slots - 1, 0))
             stop = model.stop_logits(_take(hidden, rows.target_slots))
             return model.diffusion_head(noisy, condition[:, :, None], times), stop, condition
 
-        prediction, stop, condition = predict(student)
-        ends = rows.targets == student.config.markers.speech_end
+        prediction, stop, condition = predict(*student)
+        ends = rows.targets == student.model.config.markers.speech_end
         terms = {
             "diffusion": diffusion_loss(prediction, target, rows.frame_mask),
             "stop_ce": stop_cross_entropy(stop, ends, rows.target_mask),
         }
         if self.diffusion.name_words:
-            terms |= _word_terms(student, condition, rows.frame_tokens)
+            terms |= _word_terms(student.model, condition, rows.frame_tokens)
         if teacher:
-            teacher_prediction, teacher_stop, _ = predict(teacher)
+            teacher_prediction, teacher_stop, _ = predict(*teacher)
             terms["velocity_kd"] = velocity_distillation(
                 prediction, teacher_prediction, rows.frame_mask
             )
@@ -140,9 +153,14 @@ class UniStreamObjective:
 
 def hidden_states(model: UniStream, rows: Rows, window: int) -> Float[Array, "rows length width"]:
     """The teacher-forced states of a bound model, after its final norm."""
+    return model.backbone(*_backbone_input(model, rows, window))
+
+
+def _backbone_input(
+    model: UniStream, rows: Rows, window: int
+) -> tuple[Float[Array, "rows length width"], Visibility]:
     inputs = model.embed(rows.tokens, rows.kinds, rows.acoustic, rows.semantic)
-    view = packed_visibility(rows.positions, rows.segments, rows.prefix, window)
-    return model.backbone(inputs, view)
+    return inputs, packed_visibility(rows.positions, rows.segments, rows.prefix, window)
 
 
 def _word_terms(
@@ -159,8 +177,12 @@ def _in_chunks(
     model: UniStream, terms: Callable[[PyTree], dict[str, Term]], arrays: PyTree
 ) -> dict[str, Term]:
     """Logits over a large vocabulary would otherwise be the step's largest array."""
-    size = max(1, _LOGITS_PER_ROW_AND_CHUNK // model.config.vocabulary)
-    return sum_over_chunks(terms, arrays, size)
+    backbone = model.config.backbone
+    if model.execution.remat_for(backbone.layers, backbone.width) in ("none", "matmuls"):
+        return terms(arrays)  # Chunks are computed twice, which these policies rule out.
+    return sum_over_chunks(
+        terms, arrays, max(1, _LOGITS_PER_ROW_AND_CHUNK // model.config.vocabulary)
+    )
 
 
 def _take(array: Array, slots: Int[Array, "rows count"]) -> Array:

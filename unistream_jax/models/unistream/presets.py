@@ -5,13 +5,11 @@ from unistream_jax.models.unistream.config import HeadConfig, UniStreamConfig
 
 PRESETS = {
     "toy": UniStreamConfig(
-        TransformerConfig(2, 64, heads=4, kv_heads=2, hidden=128, rope_base=100.0, remat=False),
+        TransformerConfig(2, 64, heads=4, kv_heads=2, hidden=128, rope_base=100.0),
         HeadConfig(64, hidden=128, layers=1, prediction="clean"),
     ).for_text_tokens(300),
     "tiny": UniStreamConfig(
-        TransformerConfig(
-            3, 128, heads=4, kv_heads=2, hidden=256, rope_base=100.0, remat=False, unroll=True
-        ),
+        TransformerConfig(3, 128, heads=4, kv_heads=2, hidden=256, rope_base=100.0, unroll=True),
         HeadConfig(160, hidden=320, layers=2, prediction="clean"),
     ).for_text_tokens(1024),
     "small": UniStreamConfig(

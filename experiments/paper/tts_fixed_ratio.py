@@ -1,0 +1,14 @@
+"""Stage 1: VibeVoice adapted to blocks of 5 tokens and 6 frames.
+
+    unistream train experiments/paper/tts_fixed_ratio.py --data DATA --workdir runs/paper
+
+For 1 to 8 GPUs of 80 GB; docs/vibevoice.md describes DATA. It has not been run at this size.
+The paper reports 7.67% WER on Seed-TTS-eval.
+"""
+
+from unistream_jax.recipes.experiment import Experiment
+from unistream_jax.recipes.paper import stage_one
+
+
+def experiment() -> Experiment:
+    return stage_one("fixed_ratio")

@@ -1,0 +1,14 @@
+"""Stage 2 with the TTS teacher: the paper's final model.
+
+    unistream train experiments/paper/unified_tts_teacher.py --data DATA --workdir runs/paper
+
+For 1 to 8 GPUs of 80 GB; docs/vibevoice.md describes DATA. It has not been run at this size.
+The paper reports 3.20% WER on Seed-TTS-eval and 3.63% on LibriSpeech test-clean.
+"""
+
+from unistream_jax.recipes.experiment import Experiment
+from unistream_jax.recipes.paper import stage_two
+
+
+def experiment() -> Experiment:
+    return stage_two("tts_teacher")

@@ -1,0 +1,37 @@
+"""`unistream plan`"""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tyro.conf import FlagCreatePairsOff, Positional
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Show an experiment's sharding, memory and time on some hardware. Needs none of it."""
+
+    experiment: Positional[Path]
+    """A Python file that defines experiment()."""
+    overrides: Positional[tuple[str, ...]] = ()
+    """Settings to change, as in: batch_multiple=4 parallelism.fsdp=8"""
+    hardware: str
+    """As in h100, h100x16, a100-80gbx8, v5e-256 or cpu."""
+    hosts: int | None = None
+    mfu: float = 0.4
+    """The share of the hardware's peak that the time assumes."""
+    json: FlagCreatePairsOff[bool] = False
+    """Print one JSON object."""
+
+    def run(self) -> None:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # A plan leaves this machine's accelerators alone.
+        from unistream_jax.cluster.hardware import parse_hardware
+        from unistream_jax.cluster.plan import plan_experiment
+        from unistream_jax.cluster.plan_report import describe
+        from unistream_jax.recipes.overrides import load_experiment
+
+        hardware = parse_hardware(self.hardware, self.hosts)
+        plan = plan_experiment(load_experiment(self.experiment, self.overrides), hardware, self.mfu)
+        print(json.dumps(asdict(plan)) if self.json else describe(plan))
+        plan.require_fit()

@@ -1,0 +1,64 @@
+"""`unistream import` and `unistream export`"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tyro.conf import FlagCreatePairsOff, Positional
+
+from unistream_jax.errors import UserError
+from unistream_jax.folders import require_vacant
+from unistream_jax.locations import locate
+
+
+@dataclass(frozen=True)
+class Import:
+    """Turn a VibeVoice, Qwen2 or Llama checkpoint into a model folder."""
+
+    source: Positional[str]
+    """A hub id or a folder."""
+    out: str
+    """A new folder for the model."""
+    tokenizer: str | None = None
+    """A tokenizer.json, or a folder or hub id with one, for a checkpoint that has none."""
+    verify: FlagCreatePairsOff[bool] = False
+    """Then compare the model's numbers with transformers'. Needs the 'judges' extra."""
+
+    def run(self) -> None:
+        from unistream_jax.weights.importing import open_checkpoint
+
+        out = locate(self.out)
+        require_vacant(out)
+        if self.verify:
+            from unistream_jax.judges.reference import require_libraries
+
+            require_libraries()
+        imported = open_checkpoint(self.source, self.tokenizer)
+        imported.model.save(out)
+        print(f"{out}: {imported.report()}")
+        if self.verify:
+            from unistream_jax.evaluation.parity import TOLERANCE, verify_import
+
+            errors = verify_import(out, self.source, imported.naming)
+            for part, error in errors.items():
+                print(f"{part:<20}relative error {error:.1e}")
+            if wrong := [part for part, error in errors.items() if not error < TOLERANCE]:
+                raise UserError(f"{out}: differs from transformers in {', '.join(wrong)}")
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a model folder as a checkpoint for another library."""
+
+    model: str
+    """A model folder."""
+    out: str
+    """A new folder for the checkpoint."""
+    layout: Literal["transformers"] = "transformers"
+
+    def run(self) -> None:
+        from unistream_jax.weights.exporting import export_to_transformers
+        from unistream_jax.weights.model_folder import ModelFolder
+
+        model = ModelFolder.open(locate(self.model), lazy=True)
+        export_to_transformers(model, locate(self.out), self.model)
+        print(self.out)

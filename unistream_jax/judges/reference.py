@@ -1,0 +1,103 @@
+"""transformers' own modules in fp32, as the reference for an imported model."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from unistream_jax.errors import import_extra
+
+_CLASSES = {
+    "vibevoice": "VibeVoiceForConditionalGeneration",
+    "vibevoice_asr": "VibeVoiceAsrForConditionalGeneration",
+}
+
+
+class Probe(NamedTuple):
+    """The inputs that each module gets, on both sides."""
+
+    tokens: Int[np.ndarray, "1 length"]
+    samples: Float[np.ndarray, "1 samples"]
+    acoustic: Float[np.ndarray, "1 frames acoustic"]
+    semantic: Float[np.ndarray, "1 frames semantic"]
+    hidden: Float[np.ndarray, "1 frames width"]
+    times: Int[np.ndarray, "1 frames"]
+
+
+def require_libraries() -> tuple[Any, Any]:
+    names = ("torch", "transformers", "diffusers")
+    torch, transformers, _ = (
+        import_extra(n, "judges", "a comparison with transformers") for n in names
+    )
+    return torch, transformers
+
+
+class Reference:
+    """A checkpoint in one of transformers' layouts."""
+
+    def __init__(self, folder: Path) -> None:
+        self._torch, transformers = require_libraries()
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._kind = json.loads((folder / "config.json").read_bytes())["model_type"]
+        loader = getattr(transformers, _CLASSES.get(self._kind, "AutoModelForCausalLM"))
+        self.model = loader.from_pretrained(folder, dtype=self._torch.float32, use_safetensors=True)
+        self.model.eval().requires_grad_(False)
+
+    def outputs(self, probe: Probe) -> dict[str, np.ndarray]:
+        tokens, samples, acoustic, semantic, hidden, times = map(self._torch.tensor, probe)
+        parts, results = self.model.model, {"logits": self.model(input_ids=tokens.long()).logits}
+        if self._kind in _CLASSES:
+            results["semantic encoder"] = parts.semantic_tokenizer_encoder(samples[:, None]).latents
+        if self._kind == "vibevoice_asr":
+            results["acoustic encoder"] = parts.acoustic_tokenizer_encoder(samples[:, None]).latents
+            results["connectors"] = parts.multi_modal_projector(acoustic, semantic)
+        if self._kind == "vibevoice":
+            scaled = (acoustic + parts.latent_bias_factor) * parts.latent_scaling_factor
+            results |= {
+                "acoustic encoder": parts.audio_tower.encode(
+                    samples[:, None], sample=False
+                ).latents,
+                "acoustic decoder": parts.audio_tower.decode(acoustic).audio[:, 0],
+                "connectors": parts.multi_modal_projector(scaled)
+                + parts.semantic_connector(semantic),
+                "diffusion head": parts.diffusion_head(acoustic[0], times[0].float(), hidden[0])[
+                    None
+                ],
+            }
+        return {name: value.numpy() for name, value in results.items()}
+
+    def speak(
+        self,
+        prompt: list[int],
+        voice: Float[np.ndarray, " samples"],
+        noise: Float[np.ndarray, "frames acoustic"],
+        steps: int,
+        guidance: float,
+    ) -> Float[np.ndarray, " samples"]:
+        """transformers' own generation loop, kept from stopping, with a frame for each noise."""
+        torch, frame_token, draws = self._torch, self.model.config.audio_token_id, iter(noise)
+
+        def go_on(_tokens: Any, scores: Any) -> Any:
+            return torch.zeros_like(scores).index_fill(1, torch.tensor([frame_token]), 1)
+
+        def given_noise(rows: int, _size: int) -> Any:
+            return torch.tensor(next(draws)).repeat(rows, 1)
+
+        tokens, samples = torch.tensor([prompt]), torch.tensor(voice)[None]
+        with mock.patch.object(torch, "randn", given_noise):  # It takes no noise as an argument.
+            (audio,) = self.model.generate(
+                input_ids=tokens,
+                attention_mask=torch.ones_like(tokens),
+                input_values=samples[:, None],
+                padding_mask=torch.ones_like(samples, dtype=torch.bool),
+                sample=False,
+                max_new_tokens=len(noise),
+                num_diffusion_steps=steps,
+                guidance_scale=guidance,
+                logits_processor=[go_on],
+            )
+        return audio.numpy().ravel()

@@ -1,0 +1,76 @@
+"""Causal attention within the sequences of packed rows, by kernels that store no scores."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from unistream_jax.errors import UserError
+from unistream_jax.layers.execution import ATTENDED, AttentionKernel
+
+Heads = Float[Array, "batch heads length depth"]
+Segments = Int[Array, "batch length"]
+
+
+def choose_kernel(wanted: AttentionKernel, queries: Heads, windowed: bool) -> AttentionKernel:
+    """`auto` is the device's fused kernel wherever that gives the same result, or else `xla`."""
+    kernel = _native_kernel() if wanted == "auto" else wanted
+    _, _, length, depth = queries.shape
+    needs = {
+        "rows no longer than the layout's window": not windowed,
+        "a row length that is a multiple of 128": length % 128 == 0,
+        "a head size of 64 or 128": depth in (64, 128),
+        "bfloat16": kernel != "cudnn" or queries.dtype == jnp.bfloat16,
+    }
+    unmet = [need for need, met in needs.items() if not met]
+    if unmet and wanted in ("cudnn", "splash"):
+        raise UserError(f"attention={wanted} needs {unmet[0]}; use auto or xla")
+    return "xla" if unmet else kernel
+
+
+def _native_kernel() -> AttentionKernel:
+    device = jax.local_devices()[0]
+    if device.platform == "tpu":
+        return "splash"
+    is_cuda = "cuda" in device.client.platform_version
+    return "cudnn" if is_cuda and float(device.compute_capability) >= 8 else "xla"
+
+
+def fused_attend(
+    kernel: AttentionKernel, queries: Heads, keys: Heads, values: Heads, segments: Segments
+) -> Heads:
+    """The compiler cannot split these kernels, so each device runs one on its rows and heads."""
+    attend = {"cudnn": cudnn_attend, "splash": splash_attend}[kernel]
+    mesh = jax.sharding.get_abstract_mesh()
+    if "fsdp" in mesh.auto_axes:
+        rows = ("data", "fsdp")
+        heads = PartitionSpec(rows, None if keys.shape[1] % mesh.shape["tensor"] else "tensor")
+        in_specs = (heads, heads, heads, PartitionSpec(rows))
+        attend = jax.shard_map(attend, in_specs=in_specs, out_specs=heads, check_vma=False)
+    return attend(queries, keys, values, segments)
+
+
+def cudnn_attend(queries: Heads, keys: Heads, values: Heads, segments: Segments) -> Heads:
+    same = segments[:, None, :, None] == segments[:, None, None, :]
+    by_position = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    return attend(*by_position, mask=same, is_causal=True).swapaxes(1, 2)
+
+
+def splash_attend(queries: Heads, keys: Heads, values: Heads, segments: Segments) -> Heads:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import.
+
+    _, heads, length, depth = queries.shape
+    block = max(size for size in (128, 256, 384, 512) if length % size == 0)
+    names = "q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute"
+    blocks = splash.BlockSizes(**{f"block_{n}": block for n in names}, use_fused_bwd_kernel=True)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([splash.CausalMask((length, length))] * heads),
+        block_sizes=blocks,
+        residual_checkpoint_name=ATTENDED,
+    )
+    return jax.vmap(kernel)(
+        queries * depth**-0.5, keys, values, splash.SegmentIds(segments, segments)
+    )

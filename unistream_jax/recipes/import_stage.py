@@ -1,0 +1,62 @@
+"""Brings a pretrained model into an experiment."""
+
+from dataclasses import dataclass, replace
+
+from unistream_jax.errors import UserError
+from unistream_jax.folders import read_json
+from unistream_jax.locations import locate
+from unistream_jax.progress import say
+from unistream_jax.recipes.experiment import Run, Stage
+from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.weights.foreign_config import read_config
+from unistream_jax.weights.importing import fetch, open_checkpoint, text_tokenizer
+from unistream_jax.weights.model_folder import FORMAT, ModelConfig, ModelFolder
+
+_QWEN_TOKENS = 151_665
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportStage(Stage):
+    """`source` is a model folder, or a hub id or folder that `unistream import` takes.
+
+    `assume` is the architecture for plans, which then need no access to a hub.
+    """
+
+    source: str
+    tokenizer: str | None = None  # Of the text, for a checkpoint that has none.
+    only_tokenizers: bool = False  # Leaves the network out, to train another on these latents.
+    assume: ModelConfig | None = None
+    output = "model"
+
+    def run(self, run: Run) -> None:
+        model = self._own_folder()
+        if model is None:
+            imported = open_checkpoint(self.source, self.tokenizer)
+            say(f"{self.name}: {imported.report()}")
+            model = imported.model
+        self._chosen_parts(model).save(run.output(self.name))
+
+    def outline(self, run: Run) -> ModelFolder:
+        if model := self._own_folder():
+            return self._chosen_parts(model)
+        if self.assume and not locate(self.source).is_dir():
+            config, text = self.assume, TextTokenizer.of_size(_QWEN_TOKENS)
+        else:
+            folder = fetch(self.source, ["*.json"])
+            text = text_tokenizer(folder, self.source, self.tokenizer)
+            config = read_config(read_json(folder / "config.json"), self.source, text.size)
+        return self._chosen_parts(ModelFolder.outline(config, text))
+
+    def _own_folder(self) -> ModelFolder | None:
+        header = locate(self.source) / FORMAT.header
+        if header.is_file() and "format" in read_json(header):
+            return ModelFolder.open(header.parent, lazy=True)
+        return None
+
+    def _chosen_parts(self, model: ModelFolder) -> ModelFolder:
+        if not self.only_tokenizers:
+            return model
+        if model.config.speech_tokenizer is None:
+            raise UserError(f"{self.source}: has no speech tokenizer")
+        params = {"speech_tokenizer": model.params["speech_tokenizer"]}
+        return replace(model, config=ModelConfig(model.config.speech_tokenizer), params=params)

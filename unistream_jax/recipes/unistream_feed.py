@@ -1,0 +1,94 @@
+"""The batches of a Uni-Stream stage, from the latents that earlier stages wrote."""
+
+import json
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from jaxtyping import PyTree
+
+from unistream_jax.audio.timebase import Samples
+from unistream_jax.data.row_source import RowSource
+from unistream_jax.data.shards import DataSet
+from unistream_jax.data.share import Share
+from unistream_jax.data.streams import join_tasks, training_stream, validation_batches
+from unistream_jax.data.tasks import AsrTask, TtsTask
+from unistream_jax.errors import CutOffWarning, UserError
+from unistream_jax.locations import is_remote
+from unistream_jax.progress import say
+from unistream_jax.recipes.experiment import Run
+from unistream_jax.streaming.model import StreamingModel
+from unistream_jax.text.words import MAX_WORD_CHARACTERS
+from unistream_jax.train import hosts
+from unistream_jax.train.loop import Feed
+from unistream_jax.weights.model_folder import ModelFolder
+
+_MIN_TTS_DRAWS = 4096
+_PREVIEW_PARAMETERS = 100e6  # A second copy of a larger model might not fit beside the training.
+_REMOTE_READERS = 32
+
+
+@dataclass(frozen=True)
+class UniStreamFeeder:
+    run: Run
+    stage: str
+    tasks: Mapping[str, AsrTask | TtsTask]
+    start: ModelFolder
+
+    def feed(self, share: Share, held_out_batches: int, previews: bool) -> Feed:
+        streams, held_out, report = {}, {}, {}
+        for name, task in self.tasks.items():
+            sources = self._sources(task, "train")
+            for source, settings in zip(sources, task.sources, strict=True):
+                report[f"{name} from {settings.latents}"] = self._report(name, source)
+            repeats, seed = [source.repeats for source in task.sources], self.run.experiment.seed
+            streams[name] = training_stream(sources, repeats, task.rows, seed, share)
+            if usable := [source for source in self._sources(task, "validation") if len(source)]:
+                held_out[name] = validation_batches(usable, task.rows, held_out_batches, share)
+        if hosts.is_leader():
+            text = json.dumps(report, indent=2) + "\n"
+            (self.run.folder(self.stage) / "rows.json").write_text(text)
+        validation = [
+            dict(zip(held_out, b, strict=True)) for b in zip(*held_out.values(), strict=True)
+        ]
+        small = sum(map(math.prod, self.start.config.shapes().values())) < _PREVIEW_PARAMETERS
+        preview = self._preview if previews and small and "tts" in self.tasks else None
+        readers = _REMOTE_READERS if is_remote(self.run.workdir) else 1
+        return Feed(join_tasks(streams), validation, preview, readers)
+
+    def _preview(self, params: PyTree) -> dict[str, Samples]:
+        labels = DataSet(self.run.output(self.tasks["tts"].sources[0].latents))["train"].labels
+        text = next(label.text for label in labels if label.words)
+        words = [word for word in text.split()[:8] if len(word) <= MAX_WORD_CHARACTERS]
+        folder = replace(self.start, params=self.start.params | {"unistream": params})
+        with warnings.catch_warnings(category=CutOffWarning, action="ignore"):
+            return {"speech": StreamingModel(folder).synthesize(" ".join(words))}
+
+    def _sources(self, task: AsrTask | TtsTask, split: str) -> list[RowSource]:
+        assert self.start.config.unistream is not None
+        markers, seed = self.start.config.unistream.markers, self.run.experiment.seed
+        min_draws = _MIN_TTS_DRAWS if isinstance(task, TtsTask) and split == "train" else 0
+        return [
+            RowSource(data[split], task, self.start.text, markers, seed, min_draws, source.hours)
+            for source in task.sources
+            if split in (data := DataSet(self.run.output(source.latents))).splits
+        ]
+
+    def _report(self, task: str, source: RowSource) -> dict[str, object]:
+        rejected = ", ".join(f"{count} ({why})" for why, count in source.rejections.most_common())
+        if not len(source):
+            raise UserError(
+                f"{source.split.folder}: no {task} example is left; rejected {rejected}"
+            )
+        say(
+            f"{self.stage}: {task} has {source.utterances} examples, "
+            f"{source.seconds / 3600:.2f} h, {source.padding:.1%} padding; "
+            f"rejected {rejected or 'none'}"
+        )
+        return {
+            "examples": source.utterances,
+            "rejected": source.rejections,
+            "rows": len(source),
+            "padding": source.padding,
+        }

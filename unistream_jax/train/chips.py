@@ -1,0 +1,45 @@
+"""What one device can do, by its maker's figures for dense bfloat16."""
+
+import functools
+import time
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Chip:
+    kinds: tuple[str, ...]  # Parts of JAX's `device_kind`.
+    gigabytes: float
+    teraflops: float
+
+
+# A device's kind matches the last entry that it can.
+CHIPS = {
+    "l4": Chip(("NVIDIA L4 ",), 24, 121),
+    "a100": Chip(("A100",), 40, 312),
+    "a100-80gb": Chip(("A100-SXM4-80GB", "A100 80GB"), 80, 312),
+    "h100": Chip(("H100 80GB HBM3",), 80, 989),
+    "h200": Chip(("NVIDIA H200",), 141, 989),
+    "v3": Chip(("TPU v3",), 16, 61.5),  # One of a chip's two cores.
+    "v4": Chip(("TPU v4",), 32, 275),
+    "v5p": Chip(("TPU v5",), 95, 459),
+    "v5e": Chip(("TPU v5 lite", "TPU v5e"), 16, 197),
+    "v6e": Chip(("TPU v6",), 32, 918),
+}
+
+
+@functools.cache
+def peak_flops(device: jax.Device) -> float:
+    """For a device that is not listed, such as a CPU, the speed of a large matrix product."""
+    for chip in reversed(CHIPS.values()):
+        if any(kind in f"{device.device_kind} " for kind in chip.kinds):
+            return chip.teraflops * 1e12
+    size, dtype = (1024, "float32") if device.platform == "cpu" else (8192, "bfloat16")
+    matrix, durations = jax.device_put(np.ones((size, size), dtype), device), []
+    for _ in range(6):
+        started = time.perf_counter()
+        jax.block_until_ready(matrix @ matrix)
+        durations.append(time.perf_counter() - started)
+    return 2 * size**3 / min(durations)

@@ -1,0 +1,43 @@
+"""How fast training runs, and what holds it back."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import jax
+
+from unistream_jax.losses.work import Work
+from unistream_jax.train.chips import peak_flops
+
+T = TypeVar("T")
+
+
+class Throughput:
+    """Measures the time since `restart`."""
+
+    def __init__(self, devices: int) -> None:
+        self._peak = devices * peak_flops(jax.local_devices()[0])
+        self.restart()
+
+    def restart(self) -> None:
+        self._started, self._waited = time.perf_counter(), 0.0
+
+    def timed(self, batches: Iterable[T]) -> Iterator[T]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def rates(self, steps: int, work: Work | None) -> dict[str, float]:
+        """`work` is that of an average step."""
+        seconds = time.perf_counter() - self._started
+        speed = steps / seconds
+        rates = {"steps_per_second": speed, "input_wait_share": self._waited / seconds}
+        if work:
+            rates["audio_hours_per_hour"] = work.audio_seconds * speed
+        if work and work.positions:
+            rates["useful_tokens_per_second"] = work.tokens * speed
+            rates["padding_share"] = 1 - work.tokens / work.positions
+            rates["mfu"] = work.flops * speed / self._peak
+        return rates
