@@ -26,9 +26,9 @@ class Train:
         from unistream_jax.recipes.overrides import load_experiment
         from unistream_jax.recipes.runner import run_experiment
         from unistream_jax.train import hosts
-        from unistream_jax.train.allocator import reuse_freed_memory
+        from unistream_jax.train.allocator import tune_allocators
 
-        reuse_freed_memory()
+        tune_allocators()
         member = membership(os.environ)
         # Joined first: an experiment file may start JAX, after which it would be too late.
         with hosts.joined(*astuple(member)) if member else contextlib.nullcontext():

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from unistream_jax.cluster.hardware import Hardware
+from unistream_jax.errors import PeerLost, Preempted, exit_status
 
 TRAIN = (sys.executable, "-m", "unistream_jax", "train")
-STOPPED = 143
+STOPPED = exit_status(Preempted())
 """The exit status of a process that saved after SIGTERM."""
-RESTARTABLE = (75, 134, 137, STOPPED)
+RESTARTABLE = (exit_status(PeerLost()), 134, 137, STOPPED)
 """A peer was lost, JAX aborted for that reason, SIGKILL, or SIGTERM."""
 SECONDS_TO_SAVE = 300
 

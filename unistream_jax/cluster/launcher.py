@@ -26,9 +26,7 @@ def run_launch(launch: Launch) -> int:
     hardware = parse_hardware(launch.hardware or "cpu", launch.hosts)
     target = choose_target(launch, hardware)
     launch = replace(launch, name=launch.name or launch.experiment.stem)
-    jobs = list(_jobs(launch, hardware))
-    for job in jobs:
-        check_job(job, launch, target)
+    jobs = [checked(job, launch, target) for job in _jobs(launch, hardware)]
     if target in CONTAINER_TARGETS and not launch.image:
         launch = replace(launch, image=_placeholder_image(launch, hardware))
     descriptions = [_describe(job, launch, target) for job in jobs]  # Any refusal comes first.
@@ -42,7 +40,7 @@ def run_launch(launch: Launch) -> int:
     return _submit(jobs, launch, target)
 
 
-def check_job(job: Job, launch: Launch, target: Target) -> None:
+def checked(job: Job, launch: Launch, target: Target) -> Job:
     """Finds the mistakes that would otherwise show only after a wait in the queue."""
     check_reachable(job.workdir, launch, target)
     # Imported here so that help and usage errors do not wait for JAX.
@@ -56,6 +54,17 @@ def check_job(job: Job, launch: Launch, target: Target) -> None:
     own_data = [stage.data for stage in experiment.stages if isinstance(stage, DataStage)]
     for data in filter(None, [job.data or experiment.data, *own_data]):
         check_reachable(data, launch, target)
+    if not (launch.hardware or launch.hosts):  # It takes whatever devices it finds.
+        return job
+    devices = job.hardware.devices
+    if experiment.batch_multiple == 1 and (multiple := experiment.fitting_multiple(devices)) > 1:
+        say(
+            f"{job.name}: its batches are too small for {devices} devices, so the job gets "
+            f"batch_multiple={multiple}: {multiple} times the rows, in as many times fewer steps"
+        )
+        return replace(job, overrides=(*job.overrides, f"batch_multiple={multiple}"))
+    experiment.check_fit(devices)
+    return job
 
 
 def _jobs(launch: Launch, hardware: Hardware) -> Iterator[Job]:

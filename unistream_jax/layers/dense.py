@@ -5,6 +5,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from unistream_jax.layers.execution import GATED
+from unistream_jax.layers.row_sharding import shard_rows
 
 _FAN_IN_UNIFORM = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
 
@@ -23,12 +24,12 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         start = nn.initializers.zeros if self.zero else _FAN_IN_UNIFORM
         kernel = self.param("kernel", start, (x.shape[-1], self.features))
-        flat = x.reshape(-1, x.shape[-1])
+        flat = shard_rows(x.reshape(-1, x.shape[-1]), split_features=True)
         y = flat @ kernel.astype(x.dtype)
         if self.has_variable("params", "lora_a"):
             a, b = (self.get_variable("params", n).astype(x.dtype) for n in ("lora_a", "lora_b"))
             y += (flat @ a) @ b
-        y = y.reshape(*x.shape[:-1], -1)
+        y = shard_rows(y, split_features=True).reshape(*x.shape[:-1], -1)
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from unistream_jax.errors import UserError
 from unistream_jax.layers.execution import ATTENDED, AttentionKernel
+from unistream_jax.layers.row_sharding import ROW_AXES, on_training_mesh
 
 Heads = Float[Array, "batch heads length depth"]
 Segments = Int[Array, "batch length"]
@@ -44,10 +45,9 @@ def fused_attend(
     """The compiler cannot split these kernels, so each device runs one on its rows and heads."""
     attend = {"cudnn": cudnn_attend, "splash": splash_attend}[kernel]
     mesh = jax.sharding.get_abstract_mesh()
-    if "fsdp" in mesh.auto_axes:
-        rows = ("data", "fsdp")
-        heads = PartitionSpec(rows, None if keys.shape[1] % mesh.shape["tensor"] else "tensor")
-        in_specs = (heads, heads, heads, PartitionSpec(rows))
+    if on_training_mesh():
+        heads = PartitionSpec(ROW_AXES, None if keys.shape[1] % mesh.shape["tensor"] else "tensor")
+        in_specs = (heads, heads, heads, PartitionSpec(ROW_AXES))
         attend = jax.shard_map(attend, in_specs=in_specs, out_specs=heads, check_vma=False)
     return attend(queries, keys, values, segments)
 

@@ -9,7 +9,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -24,6 +23,7 @@ from unistream_jax.layers.execution import (
     remat_policy,
 )
 from unistream_jax.layers.norm import RMSNorm
+from unistream_jax.layers.row_sharding import shard_rows
 from unistream_jax.schema import require_positive
 
 
@@ -79,13 +79,6 @@ def empty_cache(
     return KVCache(keys, values, stored, jnp.zeros_like(prefix), prefix)
 
 
-def _shard_rows(x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
-    """Keeps activations split by row, so that FSDP gathers the weights and not the batch."""
-    if "fsdp" not in jax.sharding.get_abstract_mesh().auto_axes:
-        return x
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(("data", "fsdp")))
-
-
 def _join(batches: Sequence[Float[Array, "_rows _length width"]]) -> Float[Array, "_ _ width"]:
     """Batches of different shapes as one array, in which each device keeps its own rows."""
     groups = math.gcd(*map(len, batches))
@@ -120,7 +113,7 @@ class DecoderBlock(nn.Module):
     ) -> tuple[tuple[Array, KVCache | None], None]:
         config = self.config
         x, cache = carry
-        x = _shard_rows(x)
+        x = shard_rows(x)
         normed = RMSNorm(config.norm_eps, name="input_layernorm")(x)
 
         def project(name: str, heads: int) -> list[Float[Array, "batch heads length depth"]]:

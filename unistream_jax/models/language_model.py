@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from unistream_jax.layers.attention import KVCache, packed_visibility
 from unistream_jax.layers.execution import Execution
+from unistream_jax.layers.row_sharding import shard_rows
 from unistream_jax.layers.transformer import Transformer, TransformerConfig
 
 TABLES = ("embedding", "lm_head")
@@ -58,7 +59,7 @@ class LanguageModel(nn.Module):
         return self.text_logits(self.backbone(self.embed_tokens(tokens), view))
 
     def embed_tokens(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
-        return self.embedding[tokens].astype(self.dtype)
+        return shard_rows(self.embedding[tokens].astype(self.dtype))
 
     def read(
         self,
@@ -80,5 +81,6 @@ class LanguageModel(nn.Module):
 def table_logits(
     hidden: Float[Array, "*batch width"], table: Float[Array, "rows width"]
 ) -> Float[Array, "*batch rows"]:
-    table = table.astype(hidden.dtype)
-    return jnp.einsum("...w,vw->...v", hidden, table, preferred_element_type=jnp.float32)
+    hidden, table = shard_rows(hidden), table.astype(hidden.dtype)
+    logits = jnp.einsum("...w,vw->...v", hidden, table, preferred_element_type=jnp.float32)
+    return shard_rows(logits, split_features=True)

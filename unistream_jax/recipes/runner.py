@@ -17,7 +17,7 @@ from unistream_jax.recipes.experiment import Experiment, Run, Stage, TrainingSta
 from unistream_jax.recipes.stage_settings import check_unchanged, record_settings
 from unistream_jax.recipes.work_lock import locked
 from unistream_jax.train import hosts
-from unistream_jax.train.allocator import reuse_freed_memory
+from unistream_jax.train.allocator import tune_allocators
 from unistream_jax.train.preemption import on_sigterm
 
 WORK_FOLDER = FolderFormat("unistream work folder", "experiment.json")
@@ -25,7 +25,7 @@ WORK_FOLDER = FolderFormat("unistream work folder", "experiment.json")
 
 def run_experiment(experiment: Experiment, workdir: str | PathLike[str]) -> Run:
     """Skips finished stages and resumes a started one. Refuses to mix two configs' results."""
-    reuse_freed_memory()
+    tune_allocators()
     use_compilation_cache()
     run, devices = Run(experiment.resolved(), locate(workdir)), jax.device_count()
     stages = [s for s in run.experiment.stages if not (s.name == "corpus" and experiment.data)]

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -42,6 +43,7 @@ def joined(coordinator: str, hosts: int, rank: int) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Dying now would strand the other hosts.
         failure = error
         if not isinstance(error, UserError) and _NETWORK_ERROR.search(str(error)):
             failure = PeerLost(

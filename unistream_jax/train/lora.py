@@ -82,9 +82,8 @@ class Adaptation:
         flat = flatten_dict(params, sep="/") | fixed
         for name in fixed:
             if name in self.tables:
-                rows, table = jnp.array(self.tables[name]), flat[name]
-                changed = table[rows].astype(jnp.float32) + flat.pop(f"{name}_rows")
-                flat[name] = table.at[rows].set(changed.astype(table.dtype))
+                change = flat.pop(f"{name}_rows").astype(self.dtype)
+                flat[name] = flat[name].at[jnp.array(self.tables[name])].add(change)
             elif name.endswith("/kernel"):
                 flat[_factor(name, "b")] *= self.config.scale
         return self.base.objective(unflatten_dict(flat, sep="/"), others, batch, key)

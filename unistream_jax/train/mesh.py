@@ -12,10 +12,11 @@ from jaxtyping import PyTree
 
 from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
+from unistream_jax.layers.row_sharding import ROW_AXES
 from unistream_jax.train.config import Parallelism
 
 AXES = ("data", "fsdp", "tensor")
-ROWS = PartitionSpec(("data", "fsdp"))
+ROWS = PartitionSpec(ROW_AXES)
 
 # The first pattern that ends a parameter's name gives the axes of its last dimensions.
 RULES: tuple[tuple[str, tuple[str | None, ...]], ...] = (

@@ -1,0 +1,59 @@
+"""This project's train step, set up for the train benchmark."""
+
+import functools
+
+import jax
+from train_workload import LATENT_NOISE, LAYOUTS, STAGES, Variant, Workload
+
+from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.models.unistream.model import LATENT_STATISTICS, UniStream, cast_for_inference
+from unistream_jax.models.unistream.objective import UniStreamObjective
+from unistream_jax.models.unistream.work import batch_work
+from unistream_jax.train.chips import peak_flops
+from unistream_jax.train.config import Training
+from unistream_jax.train.state import Learner
+from unistream_jax.train.trainer import Trainer
+
+
+def prepare(workload: Workload, stage: str, training: Training) -> Variant:
+    tasks, taught = STAGES[stage]
+    model, device = (
+        UniStream(workload.network, compute_dtype(), training.execution),
+        jax.devices()[0],
+    )
+    make_teacher = jax.jit(lambda key: cast_for_inference(model.init_params(key), model.dtype))
+    teachers = {task: jax.device_get(make_teacher(jax.random.key(1))) for task in taught}
+    windows = {task: layout.window for task, layout in LAYOUTS.items()}
+    objective = UniStreamObjective(
+        model, windows, LATENT_NOISE, teachers=dict.fromkeys(taught, model)
+    )
+    unused = LATENT_STATISTICS + (() if "tts" in tasks else ("diffusion_head/",))
+    learner = Learner(
+        model.init_params,
+        objective,
+        {"asr_token_errors": 0.0},
+        constants=teachers,
+        frozen=lambda name: name.startswith(unused),
+    )
+    trainer = Trainer(learner, training, devices=[device])
+    batches = [
+        trainer.place({task: workload.task(task)[1][n] for task in tasks})
+        for n in range(workload.steps)
+    ]
+    state = trainer.init_state()
+
+    def step(index: int) -> None:
+        nonlocal state
+        state, _ = trainer.step(state, batches[index])
+
+    flops = sum(
+        float(w.flops) for w in map(jax.jit(functools.partial(batch_work, objective)), batches)
+    )
+    return Variant(
+        step,
+        wait=lambda: jax.block_until_ready(state),
+        device=device.device_kind,
+        positions=workload.steps * len(tasks) * workload.rows * workload.row_length,
+        peak_bytes=lambda: (device.memory_stats() or {}).get("peak_bytes_in_use"),
+        seconds_at_peak=flops / peak_flops(device),
+    )

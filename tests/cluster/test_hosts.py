@@ -1,0 +1,145 @@
+"""Real processes on loopback: several hosts, signals, kills and a full disk."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.conftest import ROOT
+from unistream_jax.cluster.membership import Membership
+
+EXPERIMENT = ROOT / "tests/cluster/packed_experiment.py"
+CPU = {"JAX_PLATFORMS": "cpu"}
+
+
+@contextlib.contextmanager
+def job(workdir, *overrides, hosts=1, environment=None, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", "unistream_jax", "train", EXPERIMENT, "--workdir", workdir]
+    ranks = [
+        subprocess.Popen(
+            [*command, *overrides],
+            env=os.environ
+            | CPU
+            | Membership(address, hosts, rank).environment()
+            | (environment or {}),
+            stderr=subprocess.PIPE,
+            text=True,
+            **options,
+        )
+        for rank in range(hosts)
+    ]
+    try:
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def ending(ranks):
+    """The exit statuses, and what each rank said."""
+    said = [rank.communicate(timeout=120)[1] for rank in ranks]
+    return [rank.returncode for rank in ranks], said
+
+
+def logged(workdir, stage="fit"):
+    path = workdir / stage / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def wait_for_step(workdir, step, ranks):
+    while len(logged(workdir)) < step:
+        assert all(rank.poll() is None for rank in ranks), ending(ranks)
+        time.sleep(0.01)
+
+
+def column(workdir, name, stage="fit"):
+    return [line[name] for line in logged(workdir, stage)]
+
+
+@pytest.fixture(scope="module")
+def kills(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kills") / "runs"
+    script = ROOT / "experiments/checks/kill_and_resume.py"
+    command = [sys.executable, script, EXPERIMENT, "--kills", "3", "--workdir", folder]
+    return folder, subprocess.run(command, env=os.environ | CPU, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(kills):
+    return kills[0] / "undisturbed"
+
+
+def test_killed_runs_end_with_the_same_bits(kills):
+    folder, result = kills
+    assert result.returncode == 0 and "bit for bit" in result.stdout, result.stderr
+    assert "was half written; only the steps since" in (folder / "log.txt").read_text()
+
+
+def test_sigterm_saves_and_a_run_moves_between_host_counts(tmp_path, undisturbed):
+    for hosts, step in ((2, 12), (1, 33)):
+        with job(tmp_path, hosts=hosts, environment={"PACE": "0.15"}) as ranks:
+            wait_for_step(tmp_path, step, ranks)
+            ranks[-1].send_signal(signal.SIGTERM)
+            signalled = len(logged(tmp_path))
+            statuses, said = ending(ranks)
+        saved = len(logged(tmp_path))
+        assert statuses == [143] * hosts and f"saved step {saved}" in said[0], said
+        assert saved <= signalled + 3 and (tmp_path / f"fit/checkpoints/{saved}").is_dir()
+    with job(tmp_path, "fit.training.accumulation=1", hosts=2) as ranks:
+        statuses, said = ending(ranks)
+    assert statuses == [0, 0] and f"resuming after step {saved}" in said[0], said
+    assert "fit" not in said[1]  # One host logs.
+    assert column(tmp_path, "step") == list(range(1, 61))
+    assert column(tmp_path, "ids") == column(undisturbed, "ids")
+    assert len(set(column(tmp_path, "ids"))) == 60
+    found, expected = (
+        load_file(w / "fit/model/model.safetensors") for w in (tmp_path, undisturbed)
+    )
+    np.testing.assert_allclose(found["fit/kernel"], expected["fit/kernel"], atol=1e-4)
+
+
+def test_a_second_job_is_refused_and_a_dead_peer_ends_the_first(tmp_path):
+    slow = "fit.training.steps=100000"
+    with job(tmp_path, slow, hosts=2, environment={"PACE": "0.2"}) as ranks:
+        wait_for_step(tmp_path, 2, ranks)
+        with job(tmp_path, slow) as second:
+            assert ending(second) == (
+                [1],
+                [f"error: {tmp_path}: another run is using this work folder\n"],
+            )
+        ranks[1].kill()
+        statuses, said = ending(ranks)
+    assert statuses[0] == 75 and "host 0 lost contact with another host" in said[0], said
+    assert "Traceback" not in said[0]
+
+
+def test_a_full_disk_and_a_damaged_checkpoint_cost_only_their_steps(tmp_path, undisturbed):
+    with job(tmp_path, environment={"PACE": "0.1"}) as ranks:
+        while not (tmp_path / "fit/checkpoints/20").exists():
+            assert ranks[0].poll() is None
+            time.sleep(0.01)
+        resource.prlimit(ranks[0].pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+        statuses, (said,) = ending(ranks)
+    assert statuses == [1] and "only the steps since step 20 run again" in said.splitlines()[-1]
+    assert "Traceback" not in said
+    files = [path for path in (tmp_path / "fit/checkpoints/20/state").rglob("*") if path.is_file()]
+    os.truncate(max(files, key=lambda path: path.stat().st_size), 100)
+    with job(tmp_path) as ranks:
+        statuses, (said,) = ending(ranks)
+    assert statuses == [0] and "only the steps since step 10 run again" in said
+    assert (tmp_path / "fit/checkpoints/damaged-20").is_dir()
+    weights = "fit/model/model.safetensors"
+    assert (tmp_path / weights).read_bytes() == (undisturbed / weights).read_bytes()

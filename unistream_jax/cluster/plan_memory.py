@@ -1,0 +1,86 @@
+"""Estimates a train step's memory on one device from its traced shapes. It knows no model."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import subjaxprs
+from jaxtyping import PyTree
+
+from unistream_jax.train.mesh import rows_unit
+from unistream_jax.train.step import weighted_loss
+from unistream_jax.train.trainer import Trainer
+
+# An array as large as the largest, its gradient and a product of the two are alive together.
+_LARGEST_ALIVE = 3
+
+
+def device_bytes(tree: PyTree) -> int:
+    """What one device holds of some sharded arrays."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def estimate_memory(trainer: Trainer, batch: PyTree) -> dict[str, int]:
+    """Bytes per device, by use. Activations count as whole along the `tensor` axis."""
+    state, accumulation = trainer.abstract_state, trainer.config.accumulation
+    unit = rows_unit(trainer.mesh.shape, accumulation)
+    # What grows with the batch is what differs between one device's rows and twice as many.
+    kept, arrays = _trace(trainer, batch, 1, unit)
+    kept_for_twice, arrays_for_twice = _trace(trainer, batch, 2, unit)
+    largest = max(map(_size, arrays - arrays_for_twice), default=0)
+    return {
+        "weights": device_bytes((state.trainable, state.frozen)),
+        "optimiser": device_bytes(state.optimizer),
+        "teachers and fixed weights": device_bytes(trainer.abstract_constants),
+        "gradients": device_bytes(state.trainable) * min(accumulation, 2),
+        "activations": kept_for_twice - kept,
+        "working space": _LARGEST_ALIVE * largest + _weights_in_flight(trainer),
+    }
+
+
+def _size(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _trace(trainer: Trainer, batch: PyTree, times: int, unit: int) -> tuple[int, set[Any]]:
+    """The bytes that the forward pass keeps for the backward pass, and the arrays it makes."""
+    learner = trainer.learner
+
+    def forward(state: Any, constants: PyTree, rows: PyTree) -> PyTree:
+        def loss(trainable: PyTree) -> jax.Array:
+            params = state._replace(trainable=trainable).params
+            terms = learner.objective(params, constants, rows, jax.random.key(0))
+            return weighted_loss(terms, learner.loss_weights)
+
+        return jax.tree.leaves(jax.vjp(loss, state.trainable)[1])
+
+    def unsharded(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+    def own_rows(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((times * len(x) // unit, *x.shape[1:]), x.dtype)
+
+    given = jax.tree.map(unsharded, (trainer.abstract_state, trainer.abstract_constants))
+    traced = jax.make_jaxpr(forward)(*given, jax.tree.map(own_rows, batch))
+    kept = [result.aval for result in traced.jaxpr.outvars]
+    return sum(map(_size, kept)), set(_arrays(traced.jaxpr))
+
+
+def _arrays(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name != "scan":  # Its results are stacks of the arrays inside it.
+            yield from (
+                v.aval for v in equation.outvars if isinstance(v.aval, jax.core.ShapedArray)
+            )
+    for inner in subjaxprs(jaxpr):
+        yield from _arrays(inner)
+
+
+def _weights_in_flight(trainer: Trainer) -> int:
+    """Whole copies of the largest matrix: gathered or cast for use, and its gradient's parts."""
+    state, mesh = trainer.abstract_state, trainer.mesh.shape
+    leaves = jax.tree.leaves((state.trainable, trainer.abstract_constants))
+    largest = max(4 * math.prod(x.shape[-2:]) for x in leaves) // mesh["tensor"]
+    return largest * (_LARGEST_ALIVE if mesh["fsdp"] > 1 else 1)
