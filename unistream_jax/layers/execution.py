@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 
 Remat = Literal["auto", "none", "matmuls", "attention", "full"]
-AttentionKernel = Literal["auto", "xla", "cudnn", "splash"]
+AttentionKernel = Literal["auto", "xla", "blocks", "cudnn", "splash"]
 
 # Names of a layer's intermediate values.
 PROJECTED, ATTENDED, GATED = "projected", "attended", "gated"

@@ -5,14 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int
 
 from unistream_jax.errors import UserError
+from unistream_jax.layers.block_attention import Heads, Segments, block_attend
 from unistream_jax.layers.execution import ATTENDED, AttentionKernel
 from unistream_jax.layers.row_sharding import ROW_AXES, on_training_mesh
-
-Heads = Float[Array, "batch heads length depth"]
-Segments = Int[Array, "batch length"]
 
 
 def choose_kernel(wanted: AttentionKernel, queries: Heads, windowed: bool) -> AttentionKernel:
@@ -22,19 +19,19 @@ def choose_kernel(wanted: AttentionKernel, queries: Heads, windowed: bool) -> At
     needs = {
         "rows no longer than the layout's window": not windowed,
         "a row length that is a multiple of 128": length % 128 == 0,
-        "a head size of 64 or 128": depth in (64, 128),
+        "a head size of 64 or 128": kernel == "blocks" or depth in (64, 128),
         "bfloat16": kernel != "cudnn" or queries.dtype == jnp.bfloat16,
     }
     unmet = [need for need, met in needs.items() if not met]
-    if unmet and wanted in ("cudnn", "splash"):
+    if unmet and wanted not in ("auto", "xla"):
         raise UserError(f"attention={wanted} needs {unmet[0]}; use auto or xla")
     return "xla" if unmet else kernel
 
 
 def _native_kernel() -> AttentionKernel:
     device = jax.local_devices()[0]
-    if device.platform == "tpu":
-        return "splash"
+    if device.platform in ("cpu", "tpu"):
+        return "blocks" if device.platform == "cpu" else "splash"
     is_cuda = "cuda" in device.client.platform_version
     return "cudnn" if is_cuda and float(device.compute_capability) >= 8 else "xla"
 
@@ -43,7 +40,7 @@ def fused_attend(
     kernel: AttentionKernel, queries: Heads, keys: Heads, values: Heads, segments: Segments
 ) -> Heads:
     """The compiler cannot split these kernels, so each device runs one on its rows and heads."""
-    attend = {"cudnn": cudnn_attend, "splash": splash_attend}[kernel]
+    attend = {"blocks": block_attend, "cudnn": cudnn_attend, "splash": splash_attend}[kernel]
     mesh = jax.sharding.get_abstract_mesh()
     if on_training_mesh():
         heads = PartitionSpec(ROW_AXES, None if keys.shape[1] % mesh.shape["tensor"] else "tensor")
