@@ -19,7 +19,7 @@ from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.latents_stage import LatentsStage
 from unistream_jax.recipes.tokenizer_stage import TokenizerStage
 from unistream_jax.recipes.two_stage import two_stages
-from unistream_jax.train.config import Training
+from unistream_jax.train.config import Parallelism, Training
 
 
 def training(steps: int) -> Training:
@@ -76,5 +76,6 @@ def experiment() -> Experiment:
                 name="asr_latents", normalize_loudness=False, views=8, augmentation=varied
             ),
             *stages,
-        )
+        ),
+        parallelism=Parallelism(cpu_devices=2),  # So that one host and two give the same result.
     )

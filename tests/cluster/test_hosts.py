@@ -143,3 +143,19 @@ def test_a_full_disk_and_a_damaged_checkpoint_cost_only_their_steps(tmp_path, un
     assert (tmp_path / "fit/checkpoints/damaged-20").is_dir()
     weights = "fit/model/model.safetensors"
     assert (tmp_path / weights).read_bytes() == (undisturbed / weights).read_bytes()
+
+
+def test_smoke_on_two_hosts_through_xmanager_gives_the_losses_of_one_process(tmp_path):
+    pytest.importorskip("xmanager")
+    stages = "tokenizer", "tts", "asr", "unified"
+    shorter = [f"{s}.{x}" for s in stages for x in ("training.steps=40", "validation_batches=1")]
+    environment = os.environ | CPU | {"HOME": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command = [sys.executable, ROOT / "launch/run.py", ROOT / "experiments/smoke.py", *shorter]
+    for name, options in (("one", []), ("two", ["--xm", "--hosts", "2"])):
+        subprocess.run(
+            [*command, "--workdir", tmp_path / name, *options], env=environment, check=True
+        )
+    assert (tmp_path / "two/export/unistream/config.json").is_file()
+    for stage in stages:
+        one, two = (column(tmp_path / name, "loss", stage) for name in ("one", "two"))
+        assert len(one) == 3 and two == pytest.approx(one, abs=1e-4)

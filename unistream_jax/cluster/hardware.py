@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unistream_jax.errors import UserError
 
@@ -53,6 +53,12 @@ class Hardware:
     @property
     def chips_per_host(self) -> int:
         return (_chips(self.topology) if self.topology else self.devices) // self.hosts
+
+    def with_cpu_devices(self, count: int) -> "Hardware":
+        """For an experiment that splits its hosts' CPUs into `count` devices."""
+        if self.kind != "cpu":
+            return self
+        return replace(self, devices=self.hosts * max(1, count // self.hosts))
 
 
 def parse_hardware(name: str, hosts: int | None = None) -> Hardware:

@@ -56,7 +56,7 @@ def checked(job: Job, launch: Launch, target: Target) -> Job:
         check_reachable(data, launch, target)
     if not (launch.hardware or launch.hosts):  # It takes whatever devices it finds.
         return job
-    devices = job.hardware.devices
+    devices = job.hardware.with_cpu_devices(experiment.parallelism.cpu_devices).devices
     if experiment.batch_multiple == 1 and (multiple := experiment.fitting_multiple(devices)) > 1:
         say(
             f"{job.name}: its batches are too small for {devices} devices, so the job gets "

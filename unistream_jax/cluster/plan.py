@@ -62,10 +62,11 @@ class Plan:
 def plan_experiment(experiment: Experiment, hardware: Hardware, mfu: float) -> Plan:
     if not 0 < mfu <= 1:
         raise UserError(f"--mfu is a share between 0 and 1, not {mfu}")
+    hardware = hardware.with_cpu_devices(experiment.parallelism.cpu_devices)
     experiment.check_fit(hardware.devices)
-    if hardware.kind == "cpu":  # This machine's.
-        usable = float(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        peak = peak_flops(jax.devices("cpu")[0])
+    if hardware.kind == "cpu":  # This machine's, shared by all devices.
+        usable = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / hardware.devices
+        peak = peak_flops(jax.devices("cpu")[0]) / hardware.devices
     else:
         chip = CHIPS[hardware.chip]
         usable, peak = DEVICE_MEMORY_SHARE * chip.gigabytes * 1e9, chip.teraflops * 1e12

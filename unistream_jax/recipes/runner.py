@@ -27,6 +27,7 @@ def run_experiment(experiment: Experiment, workdir: str | PathLike[str]) -> Run:
     """Skips finished stages and resumes a started one. Refuses to mix two configs' results."""
     tune_allocators()
     use_compilation_cache()
+    hosts.split_cpu(experiment.parallelism.cpu_devices)
     run, devices = Run(experiment.resolved(), locate(workdir)), jax.device_count()
     stages = [s for s in run.experiment.stages if not (s.name == "corpus" and experiment.data)]
 

@@ -44,8 +44,11 @@ class Parallelism:
     fsdp: int | Literal["all"] = 1
     tensor: int = 1
     pmap: bool = False
+    # Where there is no accelerator, the hosts' CPUs act as this many devices together. A run then
+    # rounds alike, and so gives the same bits, on any number of hosts that divides it.
+    cpu_devices: int = 1
 
     def __post_init__(self) -> None:
-        require_positive(self, "tensor", *([] if self.fsdp == "all" else ["fsdp"]))
+        require_positive(self, "tensor", "cpu_devices", *([] if self.fsdp == "all" else ["fsdp"]))
         if self.pmap and (self.fsdp, self.tensor) != (1, 1):
             raise UserError("pmap needs fsdp=1 and tensor=1")

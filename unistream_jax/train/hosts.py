@@ -70,6 +70,14 @@ def _client() -> Any:
     return global_state.client
 
 
+def split_cpu(devices_in_all: int) -> None:
+    """It has no effect once JAX has started, or where the user has chosen a number."""
+    if devices_in_all > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
+        with contextlib.suppress(RuntimeError):
+            own = max(1, devices_in_all // global_state.num_processes)
+            jax.config.update("jax_num_cpu_devices", own)
+
+
 def is_leader() -> bool:
     return jax.process_index() == 0
 

@@ -16,7 +16,10 @@ class Throughput:
     """Measures the time since `restart`."""
 
     def __init__(self, devices: int) -> None:
-        self._peak = devices * peak_flops(jax.local_devices()[0])
+        device = jax.local_devices()[0]  # A host's CPU devices share its cores.
+        self._peak = peak_flops(device) * (
+            jax.process_count() if device.platform == "cpu" else devices
+        )
         self.restart()
 
     def restart(self) -> None:

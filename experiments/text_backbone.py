@@ -1,0 +1,62 @@
+"""Streaming ASR on a pretrained text model: SmolLM2-135M with LoRA, on AN4.
+
+    unistream prepare AN4 --format an4 --out data/an4
+    unistream train experiments/text_backbone.py --data data/an4 --workdir runs/text_backbone
+
+`text_model.source=Qwen/Qwen2.5-0.5B` names another Qwen2 or Llama model.
+"""
+
+from dataclasses import replace
+
+from unistream_jax.data.asr_layout import AsrLayout
+from unistream_jax.data.tasks import AsrTask, Source
+from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
+from unistream_jax.recipes.experiment import Experiment
+from unistream_jax.recipes.export_stage import ExportStage
+from unistream_jax.recipes.from_scratch import RECORDING_CONDITIONS, muon
+from unistream_jax.recipes.import_stage import ImportStage
+from unistream_jax.recipes.latents_stage import LatentsStage
+from unistream_jax.recipes.tokenizer_stage import TokenizerStage
+from unistream_jax.recipes.unistream_stage import UniStreamStage
+from unistream_jax.train.config import Training
+from unistream_jax.train.lora import Lora
+
+
+def experiment() -> Experiment:
+    speakers = replace(
+        RECORDING_CONDITIONS, tempo=0.25, warp=0.12, colour_db=4, masks=2, low_pass=0.1
+    )
+    return Experiment(
+        (
+            TokenizerStage(
+                model=SpectralConfig(vae_width=128, decoder_blocks=2, fine_blocks=3),
+                training=muon(3000),
+                semantic_rows=24,
+                semantic_augmentation=speakers,
+            ),
+            LatentsStage(
+                name="asr_latents", normalize_loudness=False, views=4, augmentation=speakers
+            ),
+            ImportStage(name="text_model", source="HuggingFaceTB/SmolLM2-135M-Instruct"),
+            UniStreamStage(
+                name="asr",
+                start="tokenizer",
+                backbone="text_model",
+                lora=Lora(rank=16),
+                asr=AsrTask(
+                    sources=(Source("asr_latents"),),
+                    rows=3,
+                    row_length=128,
+                    layout=AsrLayout(window=128),
+                ),
+                training=Training(
+                    400,
+                    learning_rate=1.5e-3,
+                    warmup_share=0.05,
+                    remat="matmuls",
+                    validate_every=100,
+                ),
+            ),
+            ExportStage(model="asr"),
+        )
+    )
