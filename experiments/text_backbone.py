@@ -24,7 +24,7 @@ from unistream_jax.train.lora import Lora
 
 def experiment() -> Experiment:
     speakers = replace(
-        RECORDING_CONDITIONS, tempo=0.25, warp=0.12, colour_db=4, masks=2, low_pass=0.1
+        RECORDING_CONDITIONS, tempo=0.25, warp=0.12, colour_db=4, masks=2, low_pass=0.1, reorder=0.7
     )
     return Experiment(
         (
