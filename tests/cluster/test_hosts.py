@@ -98,7 +98,7 @@ def test_sigterm_saves_and_a_run_moves_between_host_counts(tmp_path, undisturbed
         saved = len(logged(tmp_path))
         assert statuses == [143] * hosts and f"saved step {saved}" in said[0], said
         assert saved <= signalled + 3 and (tmp_path / f"fit/checkpoints/{saved}").is_dir()
-    with job(tmp_path, "fit.training.accumulation=1", hosts=2) as ranks:
+    with job(tmp_path, hosts=2) as ranks:
         statuses, said = ending(ranks)
     assert statuses == [0, 0] and f"resuming after step {saved}" in said[0], said
     assert "fit" not in said[1]  # One host logs.

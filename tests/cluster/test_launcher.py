@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -51,3 +52,13 @@ def test_the_script_reports_a_mistake_in_one_line(bench):
     assert launcher.returncode == 1
     [line] = errors.splitlines()
     assert line.startswith("error: no hardware 'v9-8'")
+
+
+def test_a_batch_too_small_for_the_hardware_is_enlarged_and_the_launcher_says_so(bench, capsys):
+    options = {"hardware": "v5e-256", "xm": True, "dry_run": True, "workdir": "gs://bucket/run"}
+    options["experiment"] = Path(__file__).parents[2] / "experiments/smoke.py"
+    assert bench.launch(**options, overrides=()) == 0
+    out, err = capsys.readouterr()
+    assert "batch_multiple=32" in out and "too small for 256 devices" in err
+    with pytest.raises(UserError, match="use a multiple of 256, or batch_multiple=32"):
+        bench.launch(**options, overrides=("batch_multiple=2",))

@@ -14,6 +14,7 @@ from unistream_jax.data.packing import plan_rows
 from unistream_jax.data.row_source import RowSource, encode_latents, read_latents
 from unistream_jax.data.sequence import Kind
 from unistream_jax.data.shards import DataSet, write_data_set
+from unistream_jax.data.share import Share
 from unistream_jax.data.streams import training_stream, validation_batches
 from unistream_jax.data.tasks import AsrTask, Source, TtsTask
 from unistream_jax.errors import UserError
@@ -95,3 +96,29 @@ def test_a_voice_prompt_is_another_utterance_of_the_speaker_and_conditions_drop_
             assert voice != own and voice % 3 == own % 3
     expected = {(True, True): 0.8, (False, True): 0.1, (False, False): 0.1}
     assert conditions == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("shares", [[(0,), (1,)], [(0, 2), (1, 3)]])
+def test_each_host_reads_only_its_share_of_the_same_batch(tmp_path, monkeypatch, shares):
+    source = RowSource(
+        store(tmp_path / "data", range(2, 40)), AsrTask(**SETTINGS), TEXT, NETWORK.markers, 0
+    )
+    whole, read, row = training_stream([source], [1], 4, 0)[3], [], source.row
+    monkeypatch.setattr(source, "row", lambda index, shape: read.append(index) or row(index, shape))
+    for shards_held in shares:
+        share = Share(shards_held, total=2 * len(shards_held))
+        part = training_stream([source], [1], 4, 0, share)[3]
+        np.testing.assert_array_equal(part.examples, whole.examples[share.of(4)])
+    assert len(read) == len(set(read)) == 4
+
+
+def test_hours_choose_the_same_random_part_for_every_task(tmp_path):
+    split = store(tmp_path / "data", [15] * 60)
+
+    def chosen(task, hours):
+        source = RowSource(split, task(**SETTINGS), TEXT, NETWORK.markers, 0, hours=hours)
+        return {int(e.speech[0, 0]) for row in range(len(source)) for e in source.examples(row)}
+
+    part = chosen(AsrTask, 39 / 3600)
+    assert len(part) == 20 and part == chosen(TtsTask, 39 / 3600) != set(range(20))
+    assert len(chosen(AsrTask, 5)) == 60

@@ -14,6 +14,7 @@ from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.models.unistream.model import UniStream
 from unistream_jax.models.unistream.objective import UniStreamObjective
 from unistream_jax.models.unistream.presets import PRESETS
+from unistream_jax.models.unistream.work import batch_work
 from unistream_jax.train.config import Training
 from unistream_jax.train.optimizer import make_optimizer
 from unistream_jax.train.state import Learner, initial_state
@@ -182,3 +183,24 @@ def test_the_solver_carries_noise_to_a_known_gaussian(prediction):
     result = diffusion.solve(ideal, start, diffusion.solver_times(40), 40, prediction)
     # A first-order solver misses by 0.04.
     np.testing.assert_allclose(result, mean + spread * start, atol=0.01)
+
+
+def test_the_useful_flops_of_full_rows_are_nearly_all_that_xla_counts():
+    backbone = replace(PRESETS["0.5b"].backbone, layers=2, unroll=True)
+    network = replace(
+        PRESETS["0.5b"], backbone=backbone, markers=toys.NETWORK.markers, vocabulary=4096
+    )
+    model = UniStream(network, execution=Execution("none", "xla"))
+    objective = toys.objective(["asr", "tts"], model)
+    batch = {}
+    for task in ("asr", "tts"):
+        example = toys.example(task, 1)
+        batch[task] = stack_rows(
+            [pack_row([example], RowShape.needed(example.sequence, task == "tts"))]
+        )
+    params = jax.eval_shape(model.init_params, KEY)
+    gradient = jax.grad(
+        lambda p, t: weighted_loss(objective(p, dict.fromkeys(batch, t), batch, KEY), {})
+    )
+    counted = jax.jit(gradient).lower(params, params).cost_analysis()["flops"]
+    assert 0.93 < batch_work(objective, batch).flops / counted <= 1

@@ -53,10 +53,10 @@ def logged(folder):
 def interrupt(folder, **settings):
     def failing(index):
         if index == 19:
-            raise ConnectionError
+            raise ConnectionError("no data")
         return batch(index)
 
-    with pytest.raises(ConnectionError):
+    with pytest.raises(UserError, match=r"(no data).*only the steps since step 14"):
         run(folder, failing, **settings)
 
 
@@ -98,3 +98,25 @@ def test_single_bad_steps_are_counted_and_a_run_of_them_stops_training(tmp_path)
     assert logged(tmp_path / "few")[-1]["skipped"] == 3
     with pytest.raises(UserError, match=r"3 non-finite steps in a row \(in error"):
         run(tmp_path / "many", lambda n: batch(n) * (np.nan if n > 8 else 1))
+
+
+def test_metrics_leave_the_devices_only_when_they_are_logged(tmp_path, monkeypatch):
+    reads, step = [], Trainer.step
+
+    class Watched:
+        def __init__(self, value):
+            self.value = value
+
+        def __array__(self, *_, **__):
+            reads.append(int(taken[-1]))
+            return np.asarray(self.value)
+
+    def watched_step(trainer, state, batch):
+        state, metrics = step(trainer, state, batch)
+        taken.append(int(state.step))
+        return state, jax.tree.map(Watched, metrics)
+
+    taken = []
+    monkeypatch.setattr(Trainer, "step", watched_step)
+    run(tmp_path)
+    assert sorted(set(reads)) == [line["step"] for line in logged(tmp_path)] != taken

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 from jaxtyping import PyTree
@@ -80,8 +81,8 @@ def plan_experiment(experiment: Experiment, hardware: Hardware, mfu: float) -> P
 def _plan_stage(
     stage: TrainingStage, run: Rehearsal, hardware: Hardware, speed: float
 ) -> StagePlan:
-    def rehearse(**changes: str) -> tuple[Trainer, PyTree, dict[str, int]]:
-        changed = replace(stage, training=replace(training, **changes))  # type: ignore[arg-type]
+    def rehearse(**changes: Any) -> tuple[Trainer, PyTree, dict[str, int]]:
+        changed = replace(stage, training=replace(training, **changes))
         trainer, batch = changed.rehearsal(run, hardware.devices)
         return trainer, batch, estimate_memory(trainer, batch)
 
@@ -123,5 +124,5 @@ def _flops(trainer: Trainer, batch: PyTree) -> float:
         return flops
     given = trainer.abstract_state.params, trainer.abstract_constants
     params, constants = jax.tree.map(lambda x: x.update(sharding=None), given)
-    forward = jax.jit(lambda *inputs: trainer.learner.objective(*inputs, jax.random.key(0)))
-    return 3 * forward.lower(params, constants, batch).cost_analysis()["flops"]
+    forward: Any = jax.jit(trainer.learner.objective)
+    return 3 * forward.lower(params, constants, batch, jax.random.key(0)).cost_analysis()["flops"]

@@ -67,7 +67,7 @@ def _probe(model: ModelFolder) -> Probe:
 
 def _hum() -> Samples:
     phase = 2 * np.pi * 140 * np.arange(6 * FRAME_SAMPLES) / SAMPLE_RATE
-    return (0.05 * sum(np.sin(n * phase) / n for n in range(1, 12))).astype(np.float32)
+    return 0.05 * np.sum([np.sin(n * phase) / n for n in range(1, 12)], axis=0, dtype=np.float32)
 
 
 def _outputs(model: ModelFolder, probe: Probe) -> dict[str, np.ndarray]:

@@ -27,8 +27,8 @@ class Linear(nn.Module):
         flat = shard_rows(x.reshape(-1, x.shape[-1]), split_features=True)
         y = flat @ kernel.astype(x.dtype)
         if self.has_variable("params", "lora_a"):
-            a, b = (self.get_variable("params", n).astype(x.dtype) for n in ("lora_a", "lora_b"))
-            y += (flat @ a) @ b
+            low = flat @ self.variables["params"]["lora_a"].astype(x.dtype)
+            y += low @ self.variables["params"]["lora_b"].astype(x.dtype)
         y = shard_rows(y, split_features=True).reshape(*x.shape[:-1], -1)
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)

@@ -1,6 +1,7 @@
-"""Causal attention within the sequences of packed rows, by kernels that store no scores."""
+"""Causal attention within the sequences of packed rows, by a kernel that stores no scores."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,10 +63,10 @@ def splash_attend(queries: Heads, keys: Heads, values: Heads, segments: Segments
     _, heads, length, depth = queries.shape
     block = max(size for size in (128, 256, 384, 512) if length % size == 0)
     names = "q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute"
-    blocks = splash.BlockSizes(**{f"block_{n}": block for n in names}, use_fused_bwd_kernel=True)
+    sizes: dict[str, Any] = {f"block_{name}": block for name in names}
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([splash.CausalMask((length, length))] * heads),
-        block_sizes=blocks,
+        block_sizes=splash.BlockSizes(**sizes, use_fused_bwd_kernel=True),
         residual_checkpoint_name=ATTENDED,
     )
     return jax.vmap(kernel)(

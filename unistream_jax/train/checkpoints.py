@@ -119,4 +119,6 @@ def _saving() -> Iterator[None]:
 
 
 # Orbax logs a failed write's traceback from its own thread; the error itself reaches `_saving`.
-logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+logging.getLogger("absl").addFilter(
+    lambda record: record.levelno < logging.ERROR or "orbax" not in record.pathname
+)

@@ -35,9 +35,7 @@ def joined(coordinator: str, hosts: int, rank: int) -> Iterator[None]:
         rank,
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator if loopback else None,
-        heartbeat_timeout_seconds=int(
-            os.environ.get("UNISTREAM_PEER_TIMEOUT", _SILENT_PEER_SECONDS)
-        ),
+        heartbeat_timeout_seconds=_SILENT_PEER_SECONDS,
     )
     progress.silent = rank > 0
     try:

@@ -16,7 +16,7 @@ from unistream_jax.weights.foreign_config import ASR_MARKERS, TTS_MARKERS
 from unistream_jax.weights.foreign_tensors import Naming, foreign_name, links
 from unistream_jax.weights.importing import UNSCALED
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
-from unistream_jax.weights.tensor_files import write_tensors
+from unistream_jax.weights.tensor_files import LazyTensor, write_tensors
 
 _POSITIONS = 65_536
 
@@ -25,7 +25,7 @@ def export_to_transformers(model: ModelFolder, folder: Path, name: str = "this m
     """Every tensor keeps its type and its bits."""
     source = json.loads(model.companions.get("config.json", b"{}"))
     naming, config = _describe(model.config, source, name)
-    params, tensors = flatten_dict(model.params, sep="/"), {}
+    params, tensors = flatten_dict(model.params, sep="/"), dict[str, LazyTensor]()
     for ours, link in links(model.config, naming).items():
         if not (naming == "transformers_asr" and ours in UNSCALED):
             tensors |= link.exported(params[ours])
@@ -36,6 +36,14 @@ def export_to_transformers(model: ModelFolder, folder: Path, name: str = "this m
     config["dtype"] = types.most_common(1)[0][0]
     config.pop("torch_dtype", None)
     files = {"tokenizer_config.json": b'{"tokenizer_class": "PreTrainedTokenizerFast"}\n'}
+    if naming == "transformers_tts":  # Its own default is no guidance.
+        sampling = model.config.sampling
+        generation = {key: config[key] for key in ("eos_token_id", "pad_token_id")}
+        generation |= {
+            "guidance_scale": sampling.text_guidance,
+            "num_diffusion_steps": sampling.steps,
+        }
+        files["generation_config.json"] = json.dumps(generation).encode() + b"\n"
     files |= model.companions | {"config.json": json.dumps(config, indent=2).encode() + b"\n"}
     with new_folder(folder) as scratch:
         write_tensors(scratch, tensors)
@@ -56,6 +64,8 @@ def _describe(config: ModelConfig, source: Header, name: str) -> tuple[Naming, H
     head = network.head
     if head and (head.prediction, head.width) != ("velocity", network.backbone.width):
         raise UserError(f"{name}: transformers' head predicts velocity, at the backbone's width")
+    if head and not tokenizer.decoder:
+        raise UserError(f"{name}: transformers' TTS model needs a decoder, which this one lacks")
     encoder = "vibevoice_acoustic_tokenizer_encoder"
     acoustic = _network(tokenizer.acoustic, ACOUSTIC_DIM) | {"vae_std": tokenizer.latent_noise}
     semantic = _network(tokenizer.semantic, SEMANTIC_DIM) | {"model_type": encoder}

@@ -1,0 +1,56 @@
+"""The PyTorch peer must do the work that it is timed against."""
+
+import importlib
+
+import jax
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+
+from tests import toys
+from tests.conftest import ROOT
+from unistream_jax.models.unistream.config import HeadConfig, UniStreamConfig
+from unistream_jax.models.unistream.model import UniStream
+from unistream_jax.models.unistream.objective import UniStreamObjective
+from unistream_jax.weights.foreign_tensors import links
+from unistream_jax.weights.model_folder import ModelConfig
+
+torch = pytest.importorskip("torch")
+
+
+def test_the_peer_gives_the_same_losses_on_the_same_utterances(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments/benchmarks")
+    peer, shared = map(importlib.import_module, ("train_torch", "train_workload"))
+    config = UniStreamConfig(toys.NETWORK.backbone, HeadConfig(32, 96, 1)).for_text_tokens(50)
+    monkeypatch.setitem(shared.SIZES, "test", config)
+    workload, model = shared.Workload("test", rows=24, row_length=128, steps=1), UniStream(config)
+    weights = [toys.random_weights(model.init_params, seed) for seed in (0, 1)]
+    networks = []
+    for params in weights:
+        params.update(latent_scale=np.float32(1), latent_bias=np.float32(0))
+        flat, tensors = flatten_dict({"unistream": params}, sep="/"), {}
+        for name, link in links(ModelConfig(unistream=config), "transformers_tts").items():
+            tensors |= {} if "latent_" in name else link.exported(flat[name])
+        networks.append(peer.Network(config).requires_grad_(False))
+        networks[-1].load_state_dict(
+            {n.removeprefix("model."): torch.tensor(np.asarray(x)) for n, x in tensors.items()}
+        )
+
+    tasks = ("asr", "tts")
+    objective = UniStreamObjective(
+        model, dict.fromkeys(tasks, 128), 0.0, teachers=dict.fromkeys(tasks, model)
+    )
+    batch = {task: workload.task(task)[1][0] for task in tasks}
+    ours = jax.jit(objective.__call__)(
+        weights[0], dict.fromkeys(tasks, weights[1]), batch, jax.random.key(0)
+    )
+    torch.manual_seed(0)
+    names = {"asr": ["asr_ce", "asr_kd"], "tts": ["diffusion", "velocity_kd", "stop_ce", "stop_kl"]}
+    for task in tasks:
+        (padded,) = peer.bucketed(workload.task(task)[0], 1)
+        theirs = getattr(peer.Objective(latent_noise=0.0), task)(padded, *networks)
+        for name, value in zip(names[task], theirs, strict=True):
+            noisy = name in ("diffusion", "velocity_kd")  # Each side draws its own noise.
+            assert float(value) == pytest.approx(
+                float(ours[name].mean), rel=0.02 if noisy else 1e-4
+            ), name
