@@ -134,7 +134,7 @@ def test_a_full_disk_and_a_damaged_checkpoint_cost_only_their_steps(tmp_path, un
         resource.prlimit(ranks[0].pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
         statuses, (said,) = ending(ranks)
     assert statuses == [1] and "only the steps since step 20 run again" in said.splitlines()[-1]
-    assert "Traceback" not in said
+    assert "File too large" in said and "Traceback" not in said
     files = [path for path in (tmp_path / "fit/checkpoints/20/state").rglob("*") if path.is_file()]
     os.truncate(max(files, key=lambda path: path.stat().st_size), 100)
     with job(tmp_path) as ranks:

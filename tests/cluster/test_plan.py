@@ -26,7 +26,7 @@ def test_the_plan_of_a_paper_run(capsys):
     assert stage["memory"]["optimiser"] == pytest.approx(8 * 1_672_016_384 / 8, rel=0.01)
     assert all("fsdp" in array["axes"] for array in stage["arrays"])
     # Six FLOPs for each weight of the layers and token, and a tenth to a fifth more for the rest.
-    assert 1.1 < stage["flops_per_step"] / (6 * 1.31e9 * 8 * 1408) < 1.2
+    assert 1.1 < stage["flops_per_step"] / (6 * 1.31e9 * 8 * 1152) < 1.2
     assert stage["seconds_per_step"] == pytest.approx(stage["flops_per_step"] / (0.5 * 8 * 989e12))
 
 

@@ -25,7 +25,7 @@ _STAGE_1 = Training(75_000, 1e-5, remat="matmuls", validate_every=2000, checkpoi
 _STAGE_2 = replace(_STAGE_1, steps=300_000)
 _STAGE_1_HOURS = 10_000
 _ASR = AsrTask(sources=(Source("asr_emilia", hours=_STAGE_1_HOURS),), rows=8, row_length=1024)
-_TTS = TtsTask(sources=(Source("tts_emilia", hours=_STAGE_1_HOURS),), rows=8, row_length=1408)
+_TTS = TtsTask(sources=(Source("tts_emilia", hours=_STAGE_1_HOURS),), rows=8, row_length=1152)
 _STAGE_2_ASR = (
     Source("asr_emilia", hours=28_000),
     Source("asr_gigaspeech"),
@@ -46,7 +46,7 @@ def _stages() -> list[Stage]:
         )
         for corpus in ("emilia", "gigaspeech", "librispeech")
     ]
-    fixed_ratio = replace(_TTS, layout=FixedRatioLayout(), row_length=1152)
+    fixed_ratio = replace(_TTS, layout=FixedRatioLayout(), row_length=1024)
     return [
         ImportStage(
             name="vibevoice",

@@ -1,8 +1,10 @@
 """Asynchronous Orbax checkpoints of the state and the position in the data."""
 
 import contextlib
+import errno
 import json
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,10 +18,6 @@ from unistream_jax.train import hosts
 from unistream_jax.train.state import TrainState
 
 VERSION = 1
-
-
-class SaveFailed(OSError):
-    """A checkpoint was not written. Earlier ones are untouched."""
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -115,7 +113,9 @@ def _saving() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        raise SaveFailed(first_line(error)[:300]) from None
+        causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+        cause = next((c for c in causes if c in str(error)), first_line(error)[:300])
+        raise OSError(f"a checkpoint was not saved: {cause}") from None
 
 
 # Orbax logs a failed write's traceback from its own thread; the error itself reaches `_saving`.
