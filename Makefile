@@ -9,7 +9,7 @@ quickstart: $(VENV)/.has-quickstart
 	$(BIN)/unistream quickstart --workdir runs/quickstart
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

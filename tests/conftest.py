@@ -16,6 +16,19 @@ hypothesis.settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture go to one process, and the slowest groups start first."""
+
+    def group(item):
+        return "smoke" if "smoke" in item.fixturenames else item.path.stem
+
+    slowest = ["smoke", "test_hosts", "test_paper", "test_trainer", "test_unistream", "test_import"]
+    items.sort(key=lambda item: [*slowest, group(item)].index(group(item)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _compilation_cache(tmp_path_factory):
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("xla"))

@@ -2,7 +2,7 @@
 
     unistream train experiments/paper/asr.py --data DATA --workdir runs/paper
 
-For 1 to 8 GPUs of 80 GB; docs/vibevoice.md describes DATA. It has not been run at this size.
+For eight GPUs; docs/vibevoice.md describes DATA and other hardware. It has not run at this size.
 The paper reports 3.56% / 10.56% WER on LibriSpeech test-clean / test-other.
 """
 

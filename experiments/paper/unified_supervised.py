@@ -2,7 +2,7 @@
 
     unistream train experiments/paper/unified_supervised.py --data DATA --workdir runs/paper
 
-For 1 to 8 GPUs of 80 GB; docs/vibevoice.md describes DATA. It has not been run at this size.
+For eight GPUs; docs/vibevoice.md describes DATA and other hardware. It has not run at this size.
 The paper reports 4.35% WER on Seed-TTS-eval.
 """
 

@@ -8,6 +8,7 @@ from os import PathLike
 
 import jax
 
+from unistream_jax import progress
 from unistream_jax.compilation import use_compilation_cache
 from unistream_jax.errors import Preempted
 from unistream_jax.folders import FolderFormat, is_finished, remove_scratch
@@ -29,6 +30,7 @@ def run_experiment(experiment: Experiment, workdir: str | PathLike[str]) -> Run:
     use_compilation_cache()
     hosts.split_cpu(experiment.parallelism.cpu_devices)
     run, devices = Run(experiment.resolved(), locate(workdir)), jax.device_count()
+    progress.silent = not hosts.is_leader()
     stages = [s for s in run.experiment.stages if not (s.name == "corpus" and experiment.data)]
 
     def check() -> list[str]:

@@ -67,7 +67,7 @@ class TextTokenizer:
     @classmethod
     def open(cls, path: Path, vocabulary: Iterable[str] | None = None) -> Self:
         try:
-            return cls(Tokenizer.from_file(str(path)), vocabulary)
+            return cls(Tokenizer.from_str(path.read_text("utf-8-sig")), vocabulary)
         except Exception as error:  # The library raises no narrower type.
             raise UserError(f"{path}: not a tokenizer file ({first_line(error)})") from None
 

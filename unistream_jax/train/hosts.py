@@ -16,7 +16,6 @@ from jax._src.distributed import global_state  # The key-value store has no publ
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
-from unistream_jax import progress
 from unistream_jax.errors import PeerLost, Preempted, UserError, exit_status, first_line
 
 T = TypeVar("T")
@@ -37,7 +36,6 @@ def joined(coordinator: str, hosts: int, rank: int) -> Iterator[None]:
         coordinator_bind_address=coordinator if loopback else None,
         heartbeat_timeout_seconds=_SILENT_PEER_SECONDS,
     )
-    progress.silent = rank > 0
     try:
         yield
     except BaseException as error:
