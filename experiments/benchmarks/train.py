@@ -1,7 +1,7 @@
 """Times Uni-Stream's train steps beside the same steps in PyTorch, on random weights and latents.
 
     python experiments/benchmarks/train.py                       # a CPU: the reduced size
-    python experiments/benchmarks/train.py --preset 1.5b --rows 8 --stages both_teachers   # a GPU
+    python experiments/benchmarks/train.py --preset 1.5b --rows 6 --stages both_teachers   # a GPU
 
 One variant can run alone and add its rows to a table:
 
@@ -82,8 +82,11 @@ def with_speedups(rows: list[Row]) -> list[Row]:
     """The newest row of each stage and variant. `speedup` is over the faster peer."""
     newest = list({(row["stage"], row["variant"]): row for row in rows}.values())
     for row in (row for row in newest if row["variant"] == "jax"):
-        peers = [r["tokens_per_s"] for r in newest if r["stage"] == row["stage"] and r is not row]
-        row["speedup"] = round(row["tokens_per_s"] / max(peers), 2) if peers else None
+        peers = [other for other in newest if other["stage"] == row["stage"] and other is not row]
+        ratios = [row["tokens_per_s"] / peer["tokens_per_s"] for peer in peers]
+        row["speedup"] = round(min(ratios), 2) if peers else None
+        for peer, ratio in zip(peers, ratios, strict=True):  # The useful FLOPs are the same.
+            peer["mfu"] = round(row["mfu"] / ratio, 3)
     return sorted(
         newest, key=lambda row: (list(STAGES).index(row["stage"]), VARIANTS.index(row["variant"]))
     )

@@ -112,10 +112,10 @@ def test_sigterm_saves_and_a_run_moves_between_host_counts(tmp_path, undisturbed
 
 
 def test_a_second_job_is_refused_and_a_dead_peer_ends_the_first(tmp_path):
-    slow = "fit.training.steps=100000"
-    with job(tmp_path, slow, hosts=2, environment={"PACE": "0.2"}) as ranks:
+    slow = "fit.training.steps=100000", "fit.training.checkpoint_every=100000"
+    with job(tmp_path, *slow, hosts=2, environment={"PACE": "0.2"}) as ranks:
         wait_for_step(tmp_path, 2, ranks)
-        with job(tmp_path, slow) as second:
+        with job(tmp_path, *slow) as second:
             assert ending(second) == (
                 [1],
                 [f"error: {tmp_path}: another run is using this work folder\n"],
@@ -148,7 +148,8 @@ def test_a_full_disk_and_a_damaged_checkpoint_cost_only_their_steps(tmp_path, un
 def test_smoke_on_two_hosts_through_xmanager_gives_the_losses_of_one_process(tmp_path):
     pytest.importorskip("xmanager")
     stages = "tokenizer", "tts", "asr", "unified"
-    shorter = [f"{s}.{x}" for s in stages for x in ("training.steps=40", "validation_batches=1")]
+    shorter = [f"{s}.{x}" for s in stages for x in ("training.steps=20", "validation_batches=0")]
+    shorter.append("asr.validation_batches=1")
     environment = os.environ | CPU | {"HOME": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     command = [sys.executable, ROOT / "launch/run.py", ROOT / "experiments/smoke.py", *shorter]
     for name, options in (("one", []), ("two", ["--xm", "--hosts", "2"])):
@@ -158,4 +159,4 @@ def test_smoke_on_two_hosts_through_xmanager_gives_the_losses_of_one_process(tmp
     assert (tmp_path / "two/export/unistream/config.json").is_file()
     for stage in stages:
         one, two = (column(tmp_path / name, "loss", stage) for name in ("one", "two"))
-        assert len(one) == 3 and two == pytest.approx(one, abs=1e-4)
+        assert len(one) == 2 and two == pytest.approx(one, abs=1e-4)

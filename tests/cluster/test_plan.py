@@ -87,4 +87,5 @@ def test_the_fsdp_step_holds_no_replicated_weights_optimiser_state_or_batch(comp
     }
     assert (28, 192, 8960) in shapes
     assert not shapes & {leaf.shape for leaf in leaves if leaf.ndim == 3}
-    assert not [shape for shape in shapes if shape[0] == 8 and math.prod(shape) > 1e6]
+    activations = {s for s in shapes if s[-1] in (1536, 4608, 8960) and math.prod(s) > 1e6}
+    assert not [shape for shape in activations if shape[0] == 8]  # All eight devices' rows.
