@@ -67,7 +67,8 @@ def _probe(model: ModelFolder) -> Probe:
 
 def _hum() -> Samples:
     phase = 2 * np.pi * 140 * np.arange(6 * FRAME_SAMPLES) / SAMPLE_RATE
-    return 0.05 * np.sum([np.sin(n * phase) / n for n in range(1, 12)], axis=0, dtype=np.float32)
+    harmonics = np.arange(1, 12)
+    return (np.sin(np.outer(phase, harmonics)) @ (0.05 / harmonics)).astype(np.float32)
 
 
 def _outputs(model: ModelFolder, probe: Probe) -> dict[str, np.ndarray]:
