@@ -54,3 +54,11 @@ def test_the_peer_gives_the_same_losses_on_the_same_utterances(monkeypatch):
             assert float(value) == pytest.approx(
                 float(ours[name].mean), rel=0.02 if noisy else 1e-4
             ), name
+
+
+def test_the_speedup_is_over_the_newest_rows_of_the_faster_peer(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments/benchmarks")
+    speeds = [("torch-compile", 900), ("jax", 300), ("torch-eager", 100), ("torch-compile", 200)]
+    rows = [{"stage": "asr", "variant": v, "tokens_per_s": n, "mfu": 0.6} for v, n in speeds]
+    ours, eager, compiled = importlib.import_module("train").with_speedups(rows)
+    assert (ours["speedup"], eager["mfu"], compiled["mfu"]) == (1.5, 0.2, 0.4)

@@ -1,6 +1,8 @@
 """This project's train step, set up for the train benchmark."""
 
 import functools
+import math
+import os
 
 import jax
 from train_workload import LATENT_NOISE, LAYOUTS, STAGES, Variant, Workload
@@ -16,7 +18,10 @@ from unistream_jax.train.trainer import Trainer
 
 
 def prepare(workload: Workload, stage: str, training: Training) -> Variant:
+    # As with `parallelism.cpu_devices`: a device for each core is the faster way to use a CPU.
+    jax.config.update("jax_num_cpu_devices", math.gcd(workload.rows, len(os.sched_getaffinity(0))))
     tasks, taught = STAGES[stage]
+    on_cpu = jax.default_backend() == "cpu"
     model, device = (
         UniStream(workload.network, compute_dtype(), training.execution),
         jax.devices()[0],
@@ -35,7 +40,7 @@ def prepare(workload: Workload, stage: str, training: Training) -> Variant:
         constants=teachers,
         frozen=lambda name: name.startswith(unused),
     )
-    trainer = Trainer(learner, training, devices=[device])
+    trainer = Trainer(learner, training, devices=jax.devices() if on_cpu else [device])
     batches = [
         trainer.place({task: workload.task(task)[1][n] for task in tasks})
         for n in range(workload.steps)

@@ -104,14 +104,15 @@ def test_help_does_not_import_jax():
 @pytest.mark.parametrize(
     ("script", "options", "figure"),
     [
-        ("train.py", ["--stages", "tts_teacher", "--steps", "1"], "useful_tokens_per_s"),
+        ("train.py", ["--stages", "asr", "--steps", "1", "--variants", "jax"], "tokens_per_s"),
         ("stream.py", ["--seconds", "2"], "real_time_factor"),
     ],
 )
-def test_benchmarks_run_without_audio_and_data_libraries(script, options, figure):
+def test_benchmarks_run_without_audio_and_data_libraries(tmp_path, script, options, figure):
     absent = ["grain", "array_record", "orbax", "soundfile", "soxr", "tyro", "jiwer", "pydantic"]
-    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
-    code += f"runpy.run_path('experiments/benchmarks/{script}', run_name='__main__')"
-    command = [sys.executable, "-c", code, "--preset", "toy", "--json", *options]
-    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    for name in absent:
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    command = [sys.executable, f"experiments/benchmarks/{script}", "--preset", "toy", "--json"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    output = subprocess.check_output([*command, *options], cwd=ROOT, env=environment)
     assert all(row[figure] > 0 for row in json.loads(output.splitlines()[-1])["results"])

@@ -106,6 +106,7 @@ def test_stage_two_starts_from_the_tts_specialist_and_runs_without_teachers(
         "asr_teacher=none",
         "tts_teacher=none",
         "training.steps=1",
+        "validation_batches=0",
         "training.learning_rate=1e-6",
     )
     overrides = [f"unified.{change}" for change in changes]

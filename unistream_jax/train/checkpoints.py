@@ -2,11 +2,14 @@
 
 import contextlib
 import errno
+import functools
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import orbax.checkpoint as ocp
 from etils import epath
@@ -89,6 +92,7 @@ class Checkpoints:
     """Keeps the newest two. Every host writes its own shards. `close` waits for the last write."""
 
     def __init__(self, folder: Path) -> None:
+        _quiet_failed_writes()
         options = ocp.CheckpointManagerOptions(max_to_keep=2)
         self._manager = ocp.CheckpointManager(native_name(folder), options=options)
 
@@ -118,7 +122,16 @@ def _saving() -> Iterator[None]:
         raise OSError(f"a checkpoint was not saved: {cause}") from None
 
 
-# Orbax logs a failed write's traceback from its own thread; the error itself reaches `_saving`.
-logging.getLogger("absl").addFilter(
-    lambda record: record.levelno < logging.ERROR or "orbax" not in record.pathname
-)
+@functools.cache
+def _quiet_failed_writes() -> None:
+    """Orbax and TensorStore print tracebacks from their threads. The error reaches `_saving`."""
+    report = sys.excepthook
+
+    def report_others(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if str(error) != "Event loop is closed":
+            report(kind, error, trace)
+
+    sys.excepthook = report_others
+    logging.getLogger("absl").addFilter(
+        lambda record: record.levelno < logging.ERROR or "orbax" not in record.pathname
+    )
