@@ -2,7 +2,7 @@
 
     unistream train experiments/smoke.py --workdir runs/smoke
 
-It takes under two minutes on two CPU cores, mostly to compile, and learns both tasks. It is too
+It takes about two minutes on two CPU cores, mostly to compile, and learns both tasks. It is too
 small to follow its voice prompt reliably.
 """
 
