@@ -124,14 +124,19 @@ def _saving() -> Iterator[None]:
 
 @functools.cache
 def _quiet_failed_writes() -> None:
-    """Orbax and TensorStore print tracebacks from their threads. The error reaches `_saving`."""
-    report = sys.excepthook
+    """Keeps a failed write to one message. Its error reaches `_saving`.
 
-    def report_others(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        if str(error) != "Event loop is closed":
-            report(kind, error, trace)
+    Orbax closes its event loop at the first failure. Each write that was under way then prints a
+    traceback: from TensorStore's callback, or from asyncio when the task is collected.
+    """
+    report = sys.unraisablehook
 
-    sys.excepthook = report_others
+    def report_others(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    sys.unraisablehook = report_others
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
     logging.getLogger("absl").addFilter(
         lambda record: record.levelno < logging.ERROR or "orbax" not in record.pathname
     )
