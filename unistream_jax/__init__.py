@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from unistream_jax.errors import CutOffWarning, UserError
 
 if TYPE_CHECKING:
     from os import PathLike
 
-    from unistream_jax.streaming.model import StreamingModel
-
 __all__ = ["CutOffWarning", "UserError", "load"]
 
 
-def load(folder: str | PathLike[str]) -> StreamingModel:
-    """Opens a model folder, ready to `listen()` and `speak()`."""
+def load(folder: str | PathLike[str]) -> Any:
+    """Opens a model folder, as its system: a `StreamingModel`, a `Codec` or a `FlashTts`."""
     # Imported here so that `unistream --help` does not wait for JAX.
-    from unistream_jax.streaming.model import StreamingModel
+    from unistream_jax.streaming import loading
 
-    return StreamingModel.open(folder)
+    return loading.load(folder)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from unistream_jax.errors import UserError
 from unistream_jax.locations import copy_file, is_remote, remove_folder
@@ -85,6 +85,21 @@ def new_folder(folder: Path) -> Iterator[Path]:
     require_vacant(folder)
     with _new_remote_folder(folder) if is_remote(folder) else _new_local_folder(folder) as scratch:
         yield scratch
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """A local file already at `path` stays until the block ends well."""
+    if path.is_dir():
+        raise UserError(f"{path}: is a folder")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".partial-{path.name}")
+    try:
+        with unfinished.open("w+b") as file:
+            yield file
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def hand_over(file: Path, folder: Path) -> None:

@@ -24,6 +24,7 @@ from unistream_jax.errors import CutOffWarning
 from unistream_jax.layers.precision import compute_dtype
 from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
 from unistream_jax.models.unistream.config import Sampling
+from unistream_jax.models.unistream.mean_flow_head import MeanFlowHeadConfig
 from unistream_jax.models.unistream.presets import PRESETS
 from unistream_jax.streaming.model import StreamingModel
 from unistream_jax.text.tokenizer import TextTokenizer
@@ -33,7 +34,7 @@ WORDS = ["one", "two", "three"]
 FRAMES_PER_WORD = 3
 
 
-def random_model(options: argparse.Namespace) -> StreamingModel:
+def random_model(options: argparse.Namespace) -> ModelFolder:
     network = PRESETS[options.preset]
     config = ModelConfig(
         SpectralConfig(),
@@ -41,6 +42,7 @@ def random_model(options: argparse.Namespace) -> StreamingModel:
         AsrLayout(max_block_tokens=2, window=options.window),
         TimeAlignedLayout(max_block_frames=2 * FRAMES_PER_WORD, window=options.window),
         Sampling(steps=options.solver_steps),
+        mean_flow_head=MeanFlowHeadConfig(network.head, network.backbone.width),
     )
 
     def never_stopping(key: jax.Array) -> Any:
@@ -50,7 +52,7 @@ def random_model(options: argparse.Namespace) -> StreamingModel:
         return params
 
     params = jax.jit(never_stopping)(jax.random.key(0))
-    return StreamingModel(ModelFolder(config, params, TextTokenizer.train(WORDS, 280)))
+    return ModelFolder(config, jax.device_get(params), TextTokenizer.train(WORDS, 280))
 
 
 def measure(name: str, stream: Callable[[], Iterator[float]]) -> dict[str, Any]:
@@ -81,7 +83,8 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="end on one JSON line")
     options = parser.parse_args()
     warnings.simplefilter("ignore", CutOffWarning)
-    model = random_model(options)
+    folder = random_model(options)
+    model = StreamingModel(folder.without("mean_flow_head"))
     noise = np.random.default_rng(0).normal(0, 0.05, 3 * SAMPLE_RATE).astype(np.float32)
 
     def listen() -> Iterator[float]:
@@ -102,6 +105,10 @@ def main() -> None:
     device = jax.devices()[0].device_kind
     print(f"{options.preset}, {compute_dtype()}, on {device}")
     results = [measure("listen", listen), measure("speak", speak)]
+    del model  # Its memory goes to the next.
+    model = StreamingModel(folder)
+    model.sampling = Sampling(steps=2)
+    results.append(measure("speak, student", speak))
     for row in (results[0].keys(), *(result.values() for result in results)):
         print("".join(f"{value:>18}" for value in row))
     if options.json:

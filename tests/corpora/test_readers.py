@@ -5,10 +5,12 @@ import pytest
 import soundfile
 
 from unistream_jax.corpora.an4 import read_an4
-from unistream_jax.corpora.folder import read_folder
+from unistream_jax.corpora.common_voice import read_common_voice
+from unistream_jax.corpora.folder import read_folder, read_named
 from unistream_jax.corpora.jsonl import read_jsonl
 from unistream_jax.corpora.librispeech import read_librispeech
 from unistream_jax.corpora.utterance import Problem, Utterance, Word, split_words
+from unistream_jax.errors import UserError
 
 WORDS = [{"word": "zo\u00eb", "start": 0, "end": 0.2}, {"word": "two", "start": 0.2, "end": 0.5}]
 LINE = {"audio": "my clips/a.wav", "text": "Zo\u00eb - two.", "speaker": 7, "words": WORDS}
@@ -112,3 +114,26 @@ def test_real_corpora(real_speech, reader, folder, utterances, speakers):
     items = list(reader(real_speech / folder))
     assert not any(isinstance(item, Problem) for item in items)
     assert (len(items), len({item.speaker for item in items})) == (utterances, speakers)
+
+
+def test_common_voice_as_a_spreadsheet_saves_it(tmp_path):
+    rows = [
+        "Client_ID\tpath\tsentence\tup_votes\tlocale\tsegment",
+        'AB\ta.mp3\t"Zoë, she said\t2\tzh-CN\t',
+        "",
+        "cd\tb.mp3\t\t2\tvi\t",
+    ]
+    (tmp_path / "dev.tsv").write_text("\r\n".join(rows), encoding="utf-8-sig")
+    good, bad = read_common_voice(tmp_path / "dev.tsv")
+    assert (good.speaker, good.text, good.language) == ("ab", '"Zoë, she said', "zh-cn")
+    assert (good.audio, good.split) == (tmp_path / "clips/a.mp3", "validation")
+    assert "dev.tsv:4: needs" in bad.message
+    (tmp_path / "validated.tsv").write_text("client_id,path,sentence")
+    with pytest.raises(UserError, match="tab-separated header has no column 'client_id'"):
+        list(read_common_voice(tmp_path))
+
+
+def test_a_name_can_start_with_its_speaker(tmp_path):
+    for name in ("103-1240-0.flac", "P225_001.wav"):
+        (tmp_path / name).touch()
+    assert [item.speaker for item in read_named(tmp_path)] == ["103", "p225"]

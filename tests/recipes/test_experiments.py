@@ -7,11 +7,14 @@ from unistream_jax.errors import UserError
 from unistream_jax.recipes.overrides import load_experiment
 
 SMOKE = ROOT / "experiments/smoke.py"
+EXPERIMENTS = sorted(
+    p for f in ("", "ablations", "paper") for p in (ROOT / "experiments" / f).glob("*.py")
+)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.name)
 def test_every_experiment_ends_in_an_export(path):
-    assert load_experiment(path).stages[-1].name == "export"
+    assert load_experiment(path).stages[-1].name.startswith("export")
 
 
 def test_overrides_are_typed_and_applied_together():

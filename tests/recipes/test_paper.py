@@ -1,6 +1,7 @@
 """The paper's experiments: lowered at full size, and run on toy checkpoints."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -23,7 +24,8 @@ from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.weights.importing import open_checkpoint
 from unistream_jax.weights.model_folder import ModelFolder
 
-PAPER = sorted(ROOT.glob("experiments/paper/*.py"))
+EVERY_PAPER = sorted(ROOT.glob("experiments/paper/*.py"))
+PAPER = [path for path in EVERY_PAPER if not re.search("codec|flash|student", path.name)]
 
 
 @pytest.mark.parametrize(("platform", "attention"), [("tpu", "splash"), ("cuda", "xla")])
@@ -39,6 +41,35 @@ def test_the_step_lowers_for_256_devices(path, platform, attention):
     assert ("tpu_custom_call" in text) == (platform == "tpu")
     for teacher in trainer.abstract_constants.values():
         assert teacher["embedding"].dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "millions"),
+    [
+        ("cyclecodec", "cycle", 87),
+        ("flashtts", "tokenizer", 40),
+        ("flashtts", "language_model", 506),
+        ("flashtts", "heads", 42),
+        ("flashtts", "student", 151),
+        ("unified_student", "student", 123),
+    ],
+)
+def test_the_other_systems_steps_trace_at_full_size(file, name, millions):
+    experiment = load_experiment(ROOT / f"experiments/paper/{file}.py", ["batch_multiple=64"])
+    run = Rehearsal(experiment.resolved())
+    trainer, batch = run.experiment[name].rehearsal(run, 256)
+    assert trainer.trace(batch).out_info[1]["loss"].shape == ()
+    trained = sum(x.size for x in trainer.abstract_state.trainable.values())
+    assert round(trained / 1e6) == millions
+
+
+def test_the_codecs_ablations_are_cumulative_and_take_equal_steps():
+    found = []
+    for suffix in ("", "_no_cycle", "_large_codebook", "_no_contrast"):
+        first, second, _ = load_experiment(ROOT / f"experiments/paper/cyclecodec{suffix}.py").stages
+        found.append((second.cycle, first.model.codes, second.loss_weights.get("contrast", 1)))
+        assert first.training.steps + second.training.steps == 35 * 17_700
+    assert found == [(True, 256, 1), (False, 256, 1), (False, 1024, 1), (False, 1024, 0)]
 
 
 def test_the_six_runs_have_the_papers_settings_and_can_share_a_work_folder():

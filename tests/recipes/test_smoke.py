@@ -15,11 +15,14 @@ from unistream_jax.audio.loudness import normalize_loudness
 from unistream_jax.audio.mel import clip_mel_magnitudes, compress
 from unistream_jax.corpora.tones import PITCHES, RESONANCES, hum_words
 from unistream_jax.data.shards import DataSet
+from unistream_jax.data.tasks import Source
 from unistream_jax.data.tts_layouts import FixedRatioLayout
 from unistream_jax.evaluation.asr import evaluate_asr
 from unistream_jax.evaluation.error_rates import error_rates
+from unistream_jax.evaluation.hum_judge import HumJudge
 from unistream_jax.recipes.overrides import load_experiment
 from unistream_jax.recipes.runner import run_experiment
+from unistream_jax.recipes.student_stage import StudentStage
 from unistream_jax.weights.model_folder import ModelFolder
 
 RNG = np.random.default_rng(0)
@@ -143,3 +146,28 @@ def test_the_fixed_ratio_layout_trains_under_pmap_with_the_manuals_own_loss(smok
     first, *_, last = map(json.loads, lines)
     assert last["loss"] < first["loss"] and last["state_size"] < first["state_size"]
     assert us.load(run.output("custom")).config.tts == changes["tts"].layout
+
+
+def test_the_student_speaks_the_text_in_two_steps_from_one_branch(smoke, model, tmp_path):
+    experiment = load_experiment(ROOT / "experiments/smoke.py")
+    training = replace(experiment["tts"].training, steps=120, learning_rate=3e-3)
+    stage = StudentStage(
+        sources=(Source("tts_latents"),),
+        rows=8,
+        row_length=64,
+        draws=1,
+        training=training,
+        validation_batches=0,
+    )
+    workdir = shutil.copytree(smoke, tmp_path / "copy")
+    run = run_experiment(replace(experiment, stages=(*experiment.stages, stage)), workdir)
+    chex.assert_trees_all_equal(
+        *(ModelFolder.open(run.output(name)).params["unistream"] for name in ("student", "unified"))
+    )
+    student = us.load(run.output("student"))
+    voice = hum_words("x", ["mi", "do"], "high", RNG).audio, 24000
+    heard = [HumJudge().transcribe(student.synthesize(text, voice)) for text in TEXTS]
+    assert error_rates(TEXTS, heard)["wer"] < 25
+    assert student.speak()._state.hidden.shape[1] == 1 and student.sampling.steps == 2
+    with pytest.raises(us.UserError, match="guidance built in"):
+        student.speak(sampling=replace(student.sampling, text_guidance=9))

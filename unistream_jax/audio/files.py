@@ -14,6 +14,7 @@ import soundfile
 from unistream_jax.audio.resample import Resampler, to_mono
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.errors import UserError
+from unistream_jax.folders import new_file
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".sph")
 _BLOCK_SECONDS = 10
@@ -81,14 +82,8 @@ def audio_writer(path: Path) -> Iterator[soundfile.SoundFile]:
     """Writes 24 kHz mono piece by piece. A file already at `path` stays until all went well."""
     if path.suffix.lower() not in (".wav", ".flac", ".mp3", ".ogg") or path.is_dir():
         raise UserError(f"{path}: the output must be a .wav, .flac, .mp3 or .ogg file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".partial-{path.name}")
-    try:
-        with unfinished.open("w+b") as raw, soundfile.SoundFile(raw, "w", SAMPLE_RATE, 1) as file:
-            yield file
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with new_file(path) as raw, soundfile.SoundFile(raw, "w", SAMPLE_RATE, 1) as file:
+        yield file
 
 
 def write_audio(path: Path, samples: Samples) -> None:

@@ -1,14 +1,33 @@
-"""Whole-clip loudness. It is not causal, so only voice prompts and TTS targets use it."""
+"""Whole-clip loudness. It is not causal, so nothing that listens to a stream uses it."""
+
+from collections.abc import Iterable
 
 import numpy as np
 
-from unistream_jax.audio.timebase import Samples
+from unistream_jax.audio.pieces import in_pieces
+from unistream_jax.audio.timebase import FRAME_SAMPLES, Samples
 
 TARGET_DBFS = -25.0
+SPEECH_LEVEL = 0.07  # `speech_level` of speech at about that loudness.
 
 
 def rms(samples: Samples) -> float:
     return float(np.sqrt(np.mean(np.square(samples))))
+
+
+def speech_level(blocks: Iterable[Samples]) -> float:
+    """The mean RMS of frames, each weighted by its own RMS, so that silence does not count."""
+    total = weight = 0.0
+    for piece in in_pieces(blocks, 64 * FRAME_SAMPLES):
+        frames = np.pad(piece, (0, -len(piece) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES)
+        power = np.square(frames, dtype=np.float64).mean(axis=1)
+        total, weight = total + power.sum(), weight + np.sqrt(power).sum()
+    return float(np.float32(total / weight)) if weight else 0.0
+
+
+def speech_gain(level: float) -> np.float32:
+    """Brings audio of this level to `SPEECH_LEVEL`."""
+    return np.float32(SPEECH_LEVEL / max(level, 1e-6))
 
 
 def normalize_loudness(samples: Samples) -> Samples:

@@ -15,20 +15,29 @@ HISTORY = WINDOW - HOP
 MEL_BINS = 80
 MEL_RATE = SAMPLE_RATE / HOP
 MELS_PER_FRAME = FRAME_SAMPLES // HOP
+TYPICAL_LOG_MEL = 1.3
 _FLOOR = 3e-5  # About 90 dB below a full-scale sine.
 
 # A Hann window, scaled so that a full-scale sine has magnitude 1.
 TAPER = (np.sin(np.pi * np.arange(WINDOW) / WINDOW) ** 2 * 4 / WINDOW).astype(np.float32)
 
 
-@functools.cache
-def mel_filters() -> Float[np.ndarray, "frequencies bins"]:
-    """Triangles on Slaney's scale up to 12 kHz, each summing to 1."""
+def mel_edges() -> Float[np.ndarray, " edges"]:
+    """In Hz, on Slaney's scale up to 12 kHz. Bin `i` peaks at edge `i + 1`."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, MEL_BINS + 2)
-    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))
-    hertz = np.fft.rfftfreq(WINDOW, 1 / SAMPLE_RATE)
-    filters = np.stack([np.interp(hertz, edges[i : i + 3], [0, 1, 0]) for i in range(MEL_BINS)], 1)
+    return np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))
+
+
+def mel_triangles(window: int) -> Float[np.ndarray, "frequencies bins"]:
+    edges, hertz = mel_edges(), np.fft.rfftfreq(window, 1 / SAMPLE_RATE)
+    return np.stack([np.interp(hertz, edges[i : i + 3], [0, 1, 0]) for i in range(MEL_BINS)], 1)
+
+
+@functools.cache
+def mel_filters() -> Float[np.ndarray, "frequencies bins"]:
+    """Each sums to 1."""
+    filters = mel_triangles(WINDOW)
     return (filters / filters.sum(axis=0)).astype(np.float32)
 
 

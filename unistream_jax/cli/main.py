@@ -8,7 +8,8 @@ from typing import Any
 
 import tyro
 
-from unistream_jax.cli.evaluate import EvalAsr, EvalTts
+from unistream_jax.cli.codec import Convert, Decode, Encode
+from unistream_jax.cli.evaluate import EvalAsr, EvalCodec, EvalConversion, EvalTts
 from unistream_jax.cli.plan import Plan
 from unistream_jax.cli.prepare import Prepare
 from unistream_jax.cli.quickstart import Quickstart
@@ -28,13 +29,18 @@ COMMANDS: dict[str, Any] = {
     "export": Export,
     "transcribe": Transcribe,
     "speak": Speak,
+    "encode": Encode,
+    "decode": Decode,
+    "convert": Convert,
     "eval asr": EvalAsr,
     "eval tts": EvalTts,
+    "eval codec": EvalCodec,
+    "eval conversion": EvalConversion,
 }
 
 
 def _usage() -> str:
-    lines = [f"  {name:<12}{command.__doc__.splitlines()[0]}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:<17}{command.__doc__.splitlines()[0]}" for name, command in COMMANDS.items()]
     return "\n".join(["usage: unistream COMMAND [--help]", "", *lines])
 
 

@@ -4,11 +4,12 @@ import codecs
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import unistream_jax
+from unistream_jax.cli.output import refuse_overwriting, write_pieces
+from unistream_jax.cli.sampling import SamplingOptions
 from unistream_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Speak:
+class Speak(SamplingOptions):
     """Turn text into speech, starting before the text has ended."""
 
     model: str
@@ -24,36 +25,24 @@ class Speak:
     out: Path
     """A .wav, .flac, .mp3 or .ogg file. A dash writes 16-bit 24 kHz PCM to standard output."""
     voice: Path | None = None
-    """A recording of the voice to imitate."""
+    """A recording of the voice to imitate; for FlashTTS, also a speaker vector as .npy."""
     text: str | None = None
     """Without it, standard input is read as it arrives."""
     seed: int = 0
-    steps: int | None = None
-    """Solver steps per frame. This and the next three default to the model's own."""
-    text_guidance: float | None = None
-    voice_guidance: float | None = None
-    temperature: float | None = None
+    language: str | None = None
+    """For FlashTTS: a tag such as en or zh. Without it, the model goes by the text."""
 
     def run(self) -> None:
-        from unistream_jax.audio.files import audio_writer, pcm_bytes
-
-        if self.voice and self.out.exists() and self.out.resolve() == self.voice.resolve():
-            raise UserError(f"{self.out}: is the voice prompt; choose another output")
-        if str(self.out) == "-":
-            for chunk in self._audio():
-                sys.stdout.buffer.write(pcm_bytes(chunk))
-                sys.stdout.buffer.flush()
-            return
-        with audio_writer(self.out) as file:
-            for chunk in self._audio():
-                file.write(chunk)
+        refuse_overwriting(self.out, self.voice)
+        write_pieces(self.out, self._audio)
 
     def _audio(self) -> Iterator["Samples"]:
-        model = unistream_jax.load(self.model)
-        names = "steps", "text_guidance", "voice_guidance", "temperature"
-        given = {name: value for name in names if (value := getattr(self, name)) is not None}
-        sampling = replace(model.config.sampling, **given)
-        session = model.speak(self.voice, seed=self.seed, sampling=sampling)
+        from unistream_jax.streaming.loading import load_as
+        from unistream_jax.streaming.speaking import Speaking
+
+        model = load_as(self.model, Speaking)
+        options = {"language": self.language, "seed": self.seed, "sampling": self.sampling(model)}
+        session = model.speak(self.voice, **options)
         for piece in _standard_input() if self.text is None else [self.text]:
             yield from session.feed(piece)
         yield from session.close()

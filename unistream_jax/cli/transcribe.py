@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-import unistream_jax
 from unistream_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,7 +33,10 @@ class Transcribe:
     def run(self) -> int:
         if not self.files:
             raise UserError("name an audio file, or - for standard input")
-        model, failed = unistream_jax.load(self.model), False
+        from unistream_jax.streaming.loading import load_as
+        from unistream_jax.streaming.model import StreamingModel
+
+        model, failed = load_as(self.model, StreamingModel), False
         for path in self.files:
             session = model.listen()
             try:

@@ -1,6 +1,8 @@
 """A plain folder of audio. `a.txt` beside `a.wav` is its transcript; its folder is its speaker."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from unistream_jax.corpora.audio_index import is_audio, list_files
@@ -26,6 +28,16 @@ def read_folder(root: Path) -> Iterator[Utterance | Problem]:
         speaker = name.parts[0] if len(name.parts) > 1 else root.resolve().name
         text = " ".join(line[1] for line in lines if not isinstance(line, Problem))
         yield Utterance(name.as_posix(), path, speaker, text)
+
+
+def read_named(root: Path) -> Iterator[Utterance | Problem]:
+    """The same, but a file's name starts with its speaker: `103-1240.flac`, `p225_001.wav`."""
+    for item in read_folder(root):
+        if isinstance(item, Problem):
+            yield item
+        else:
+            speaker = re.split(r"[-_ ]", Path(item.id).stem)[0].lower()
+            yield replace(item, speaker=speaker)
 
 
 def _key(path: Path) -> tuple[Path, str]:

@@ -28,6 +28,7 @@ class _Line:
     words: list[_TimedWord] | None = None
     id: str | int | None = None
     split: str | None = None
+    language: str | None = None
 
 
 def read_jsonl(manifest: Path) -> Iterator[Utterance | Problem]:
@@ -54,6 +55,7 @@ def _utterance(origin: str, text: str, root: Path) -> Utterance:
         text=line.text,
         words=_timed_words(line.text, line.words, origin) if line.words else None,
         split=(line.split or "").strip().lower() or None,
+        language=(line.language or "").strip().lower(),
     )
 
 

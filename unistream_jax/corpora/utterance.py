@@ -26,6 +26,7 @@ class Utterance:
     text: str = ""
     words: tuple[Word, ...] | None = None
     split: str | None = None
+    language: str = ""  # A lower-case tag such as "en" or "zh-cn", where it is known.
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class Augmentation:
             mel = mel @ _warp_matrix(rng.uniform(-self.warp, self.warp, 3))
         if rng.random() < self.noise:
             mel = np.hypot(mel, _background(len(mel), float(mel.max()), rng))
-        decibels = rng.uniform(-self.gain_db, self.gain_db) + self.colour_db * _smooth_curve(rng)
+        decibels = rng.uniform(-self.gain_db, self.gain_db) + self.colour_db * smooth_curve(rng)
         if rng.random() < self.low_pass:
             decibels -= 12 * np.maximum(np.arange(MEL_BINS) - rng.uniform(50, 78), 0)
         mel = mel * (10 ** (decibels / 20)).astype(np.float32)
@@ -105,7 +105,7 @@ class Augmentation:
         return Clip(mel, tuple(words))
 
 
-def _smooth_curve(rng: np.random.Generator) -> Float[np.ndarray, " bins"]:
+def smooth_curve(rng: np.random.Generator) -> Float[np.ndarray, " bins"]:
     return np.interp(np.arange(MEL_BINS), np.linspace(0, MEL_BINS - 1, 6), rng.normal(size=6))
 
 
@@ -119,7 +119,7 @@ def _warp_matrix(shifts: Float[np.ndarray, " 3"]) -> Float[np.ndarray, "bins bin
 def _background(length: int, peak: float, rng: np.random.Generator) -> Mel:
     """Hiss of any colour, sometimes with a steady hum; 30 to 70 dB under the speech's peak."""
     level = (peak or 0.3) * 10 ** rng.uniform(-3.5, -1.5)
-    tilt = rng.uniform(-2, 0.3) * np.linspace(0, 1, MEL_BINS) + 0.2 * _smooth_curve(rng)
+    tilt = rng.uniform(-2, 0.3) * np.linspace(0, 1, MEL_BINS) + 0.2 * smooth_curve(rng)
     spread = np.linspace(1.4, 0.5, MEL_BINS)  # Narrow bands average less, so they flicker more.
     flicker = 1 + spread * (rng.random((length, MEL_BINS), np.float32) - 0.5)
     noise = level * 10**tilt * flicker

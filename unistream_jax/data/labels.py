@@ -10,12 +10,14 @@ from unistream_jax.corpora.utterance import Word
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    """`words` is None for audio with no transcript, and empty for audio with no speech."""
+    """`words` is None for audio with no word times, and empty for audio with no speech."""
 
     id: str
     speaker: str
     samples: int
     words: tuple[Word, ...] | None
+    untimed_text: str = ""  # The transcript, where `words` is None.
+    language: str = ""
 
     @property
     def seconds(self) -> float:
@@ -27,15 +29,17 @@ class Label:
 
     @property
     def text(self) -> str:
-        return " ".join(word.text for word in self.words or ())
+        return " ".join(word.text for word in self.words or ()) or self.untimed_text
 
     def to_bytes(self) -> bytes:
         words = self.words and [[w.text, round(w.start, 5), round(w.end, 5)] for w in self.words]
         fields = {"id": self.id, "speaker": self.speaker, "samples": self.samples, "words": words}
-        return json.dumps(fields).encode()
+        optional = {"text": self.untimed_text, "language": self.language}
+        return json.dumps(fields | {k: v for k, v in optional.items() if v}).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         fields = json.loads(data)
         words = None if fields["words"] is None else tuple(Word(*w) for w in fields["words"])
-        return cls(fields["id"], fields["speaker"], fields["samples"], words)
+        optional = fields.get("text", ""), fields.get("language", "")
+        return cls(fields["id"], fields["speaker"], fields["samples"], words, *optional)

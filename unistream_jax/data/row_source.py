@@ -18,6 +18,7 @@ from unistream_jax.data.rows import (
     Rows,
     RowShape,
     pack_row,
+    stack_rows,
 )
 from unistream_jax.data.sequence import Interleaved, Rejected
 from unistream_jax.data.shards import Split
@@ -121,7 +122,7 @@ class RowSource:
     def _sequence(self, draw: _Draw) -> Interleaved:
         label = self.split.labels[draw.utterance]
         if label.words is None:
-            raise Rejected("no transcript")
+            raise Rejected("no word times" if label.text else "no transcript")
         frames = label.frames
         spoken = [(ids, w.end) for w in label.words if (ids := self._text.encode_word(w.text))]
         words = [ids for ids, _ in spoken]
@@ -137,10 +138,15 @@ class RowSource:
             raise Rejected(f"longer than a row of {self._task.row_length}")
         return RowShape.needed(sequence, isinstance(self._task, TtsTask))
 
-    def examples(self, row: int) -> list[Example]:
+    def examples(self, row: int, with_voice: bool = True, with_text: bool = True) -> list[Example]:
+        """The options withhold a condition from every example that has it."""
         examples = []
         for index in self._rows[row]:
             draw = self._draws[index]
+            draw = draw._replace(
+                voice_frames=draw.voice_frames if with_voice else range(0),
+                with_text=draw.with_text and with_text,
+            )
             voice = None
             if draw.voice_frames:
                 voice = read_latents(self.split, draw.voice)[draw.voice_frames]
@@ -151,3 +157,11 @@ class RowSource:
 
     def row(self, row: int, shape: RowShape) -> Rows:
         return pack_row(self.examples(row), shape)
+
+
+class BranchSource(RowSource):
+    """A row has a leading axis of the three guidance branches, with the same frames in each."""
+
+    def row(self, row: int, shape: RowShape) -> Rows:
+        branches = (True, True), (False, True), (False, False)
+        return stack_rows([pack_row(self.examples(row, *branch), shape) for branch in branches])

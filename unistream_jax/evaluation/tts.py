@@ -1,26 +1,28 @@
 """Scores streaming synthesis against recordings of the same texts."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.data.labels import Label
 from unistream_jax.data.shards import Split
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation.error_rates import NORMALIZER, error_rates
-from unistream_jax.evaluation.selection import transcribed
+from unistream_jax.evaluation.latency import drafting_summary, latency_summary, paced_latency
+from unistream_jax.evaluation.selection import choose_prompts, transcribed
+from unistream_jax.judges.choice import Recognizer
 from unistream_jax.progress import tracked
+from unistream_jax.streaming.flashtts.model import FlashTts
+from unistream_jax.streaming.flashtts.session import Latency
+from unistream_jax.streaming.flashtts.token_stream import Drafting
 from unistream_jax.streaming.model import StreamingModel
+from unistream_jax.streaming.speaking import Speaking
 
-
-class Recognizer(Protocol):
-    name: str
-
-    def transcribe(self, samples: Samples) -> str: ...
+_PACED_TEXTS = 20
 
 
 @dataclass
@@ -30,7 +32,7 @@ class OwnEars:
     model: StreamingModel
     name: str = "the model itself"
 
-    def transcribe(self, samples: Samples) -> str:
+    def transcribe(self, samples: Samples, language: str = "") -> str:
         return " ".join(word.text for word in self.model.transcribe(samples, SAMPLE_RATE))
 
 
@@ -40,43 +42,35 @@ class _Spoken:
     seconds: float
     first_audio_seconds: float
     cut_off: bool
+    drafting: Drafting | None
 
 
-def _speak(model: StreamingModel, text: str, prompt: Samples, seed: int) -> _Spoken:
+def _session(model: Speaking, label: Label, prompt: Samples, seed: int) -> Any:
+    language = label.language if isinstance(model, FlashTts) else None
+    return model.speak((prompt, SAMPLE_RATE), language=language, seed=seed)
+
+
+def _speak(model: Speaking, label: Label, prompt: Samples, seed: int) -> _Spoken:
     started = time.perf_counter()
-    session = model.speak((prompt, SAMPLE_RATE), seed=seed)
-    session.feed(text)
+    session = _session(model, label, prompt, seed)
+    session.feed(label.text)
     chunks = session.close()
     if (first := next(chunks, None)) is None:
         raise UserError("the text has no words")
     first_audio = time.perf_counter() - started
     audio = np.concatenate([first, *chunks])
-    return _Spoken(audio, time.perf_counter() - started, first_audio, bool(session.cut_offs))
-
-
-def choose_prompts(split: Split, indices: list[int], seed: int) -> list[tuple[int, int | None]]:
-    """For each utterance: another by its speaker if there is one, and one by someone else."""
-    rng = np.random.default_rng(seed)
-    by_speaker: dict[str, list[int]] = defaultdict(list)
-    for index, label in enumerate(split.labels):
-        by_speaker[label.speaker].append(index)
-    prompts = []
-    for index in indices:
-        speaker = split.labels[index].speaker
-        own = [other for other in by_speaker[speaker] if other != index] or [index]
-        rivals = [name for name in by_speaker if name != speaker]
-        rival = int(rng.choice(by_speaker[rivals[rng.integers(len(rivals))]])) if rivals else None
-        prompts.append((int(rng.choice(own)), rival))
-    return prompts
+    seconds, drafting = time.perf_counter() - started, getattr(session, "drafting", None)
+    return _Spoken(audio, seconds, first_audio, bool(session.cut_offs), drafting)
 
 
 def evaluate_tts(
-    model: StreamingModel,
+    model: Speaking,
     split: Split,
     judge: Recognizer,
     embed_speaker: Callable[[Samples], np.ndarray] | None = None,
     limit: int | None = None,
     seed: int = 0,
+    words_per_second: float = 30,
 ) -> dict[str, Any]:
     """A text that the model refuses counts as all wrong, and as the wrong voice."""
     indices = transcribed(split, limit)
@@ -87,21 +81,26 @@ def evaluate_tts(
     outputs: list[_Spoken | UserError] = []
     for index, (own, _) in tracked(zip(indices, prompts, strict=True), "speak", len(indices)):
         try:
-            outputs.append(_speak(model, split.labels[index].text, split.audio(own), seed))
+            outputs.append(_speak(model, split.labels[index], split.audio(own), seed))
         except UserError as error:
             outputs.append(error)
+    latencies: list[Latency] = []
+    for index, (own, _), output in zip(indices, prompts, outputs, strict=True):
+        if isinstance(output, _Spoken) and output.drafting and len(latencies) < _PACED_TEXTS:
+            session = _session(model, split.labels[index], split.audio(own), seed)
+            latencies.append(paced_latency(session, split.labels[index].text, words_per_second))
 
     items: list[dict[str, Any]] = []
     work = zip(indices, prompts, outputs, strict=True)
     for index, (own, rival), output in tracked(work, "judge", len(indices)):
         label = split.labels[index]
         item: dict[str, Any] = {"id": label.id, "text": label.text, "heard": ""}
-        item["heard_in_recording"] = judge.transcribe(split.audio(index))
+        item["heard_in_recording"] = judge.transcribe(split.audio(index), label.language)
         items.append(item)
         if isinstance(output, UserError):
             item["refused"] = str(output).partition(";")[0]
             continue
-        item["heard"] = judge.transcribe(output.audio)
+        item["heard"] = judge.transcribe(output.audio, label.language)
         if embed_speaker and rival is not None:
             voice = embed_speaker(output.audio)
             item["similarity"] = float(voice @ embed_speaker(split.audio(own)))
@@ -115,6 +114,7 @@ def evaluate_tts(
         "judge": judge.name,
         "normalizer": NORMALIZER,
         "seed": seed,
+        "sampling": asdict(model.sampling),
         **error_rates(texts, [item["heard"] for item in items]),
         **{f"recordings_{name}": rate for name, rate in recordings.items()},
     }
@@ -127,5 +127,8 @@ def evaluate_tts(
         latency = float(np.median([output.first_audio_seconds for output in spoken]))
         result["real_time_factor"] = round(sum(output.seconds for output in spoken) / duration, 4)
         result["first_audio_ms"] = round(1000 * latency, 1)
+    if latencies:
+        result |= drafting_summary([output.drafting for output in spoken if output.drafting])
+        result |= {"words_per_second": words_per_second} | latency_summary(latencies)
     cut_off = sum(output.cut_off for output in spoken)
     return result | {"cut_off": cut_off, "refused": len(items) - len(spoken), "items": items}

@@ -23,4 +23,5 @@ class Resemblyzer:
     def embed(self, samples: Samples) -> Float[np.ndarray, " 256"]:
         """A unit vector, so that a dot product is the cosine similarity."""
         audio = resample(normalize_loudness(samples), SAMPLE_RATE, self._library.sampling_rate)
-        return self._encoder.embed_utterance(self._library.preprocess_wav(audio))
+        with warnings.catch_warnings(category=RuntimeWarning, action="ignore"):  # On silence.
+            return self._encoder.embed_utterance(self._library.preprocess_wav(audio))

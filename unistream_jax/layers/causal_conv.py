@@ -6,12 +6,14 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from unistream_jax.layers.dense import Linear
 from unistream_jax.layers.norm import RMSNorm
 
 STREAM = "stream"
+# For layers that look both ways: the frames that are no padding. None means all.
+Present = Bool[Array, "batch frames"] | None
 
 
 def apply_streaming(
@@ -44,6 +46,17 @@ class WithPast(nn.Module):
         if not self.is_initializing():
             past.value = joined[:, x.shape[1] :]
         return joined
+
+
+def with_context(
+    x: Float[Array, "batch time width"], span: int, causal: bool, present: Present = None
+) -> Float[Array, "batch longer width"]:
+    """`span` more steps: the stream's past, or else zeros on both sides and in absent frames."""
+    if causal:
+        return WithPast(span)(x)
+    if present is not None:
+        x = jnp.where(jnp.repeat(present, x.shape[1] // present.shape[1], axis=1)[..., None], x, 0)
+    return jnp.pad(x, ((0, 0), (span // 2, span - span // 2), (0, 0)))
 
 
 class StridedConv(nn.Module):
@@ -79,15 +92,20 @@ class DepthwiseConv(nn.Module):
     """A sum of shifted products: on CPU, many times faster than `lax.conv` with its gradient."""
 
     taps: int
+    dilation: int = 1
+    causal: bool = True
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time width"]:
+    def __call__(
+        self, x: Float[Array, "batch time width"], present: Present = None
+    ) -> Float[Array, "batch time width"]:
         _, steps, width = x.shape
         start = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
         weights = self.param("taps", start, (self.taps, width)).astype(x.dtype)
         bias = self.param("bias", nn.initializers.zeros, (width,)).astype(x.dtype)
-        joined = WithPast(self.taps - 1)(x)
-        return sum((joined[:, i : i + steps] * weights[i] for i in range(self.taps)), bias)
+        joined = with_context(x, (self.taps - 1) * self.dilation, self.causal, present)
+        shifted = (joined[:, i * self.dilation :][:, :steps] for i in range(self.taps))
+        return sum((each * weights[i] for i, each in enumerate(shifted)), bias)
 
 
 class ConvBlock(nn.Module):
@@ -95,10 +113,14 @@ class ConvBlock(nn.Module):
 
     taps: int
     expansion: int = 2
+    dilation: int = 1
+    causal: bool = True
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time width"]:
+    def __call__(
+        self, x: Float[Array, "batch time width"], present: Present = None
+    ) -> Float[Array, "batch time width"]:
         width = x.shape[-1]
-        mixed = DepthwiseConv(self.taps, name="mixer")(x)
+        mixed = DepthwiseConv(self.taps, self.dilation, self.causal, name="mixer")(x, present)
         hidden = Linear(self.expansion * width, True, name="up_proj")(RMSNorm(1e-5)(mixed))
         return x + Linear(width, True, zero=True, name="down_proj")(nn.relu(hidden))

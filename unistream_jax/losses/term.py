@@ -24,6 +24,12 @@ def masked_term(values: Float[Array, "*batch"], mask: Bool[Array, "*batch"]) -> 
     return Term(total, jnp.sum(mask, dtype=jnp.float32))
 
 
+def row_means(*values: Float[Array, "rows ..."]) -> Term:
+    """Each row counts once, with the sum of its means in all of `values`."""
+    total = sum(len(x) * jnp.mean(x, dtype=jnp.float32) for x in values)
+    return Term(jnp.asarray(total), jnp.float32(len(values[0])))
+
+
 def sum_over_chunks(
     losses: Callable[[PyTree], dict[str, Term]], arrays: PyTree, size: int
 ) -> dict[str, Term]:

@@ -1,10 +1,9 @@
 """A text model: the token table, the transformer and the text head."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
@@ -12,6 +11,7 @@ from unistream_jax.layers.attention import KVCache, packed_visibility
 from unistream_jax.layers.execution import Execution
 from unistream_jax.layers.row_sharding import shard_rows
 from unistream_jax.layers.transformer import Transformer, TransformerConfig
+from unistream_jax.models.network import Network
 
 TABLES = ("embedding", "lm_head")
 
@@ -23,8 +23,11 @@ class LanguageModelConfig:
     vocabulary: int = 151_936
     tied_text_head: bool = True
 
+    def init_params(self, key: PRNGKeyArray) -> PyTree:
+        return LanguageModel(self).init_params(key)
 
-class LanguageModel(nn.Module):
+
+class LanguageModel(Network):
     """Use it bound, as in `LanguageModel(config).with_params(params).text_logits(...)`."""
 
     config: LanguageModelConfig
@@ -38,10 +41,6 @@ class LanguageModel(nn.Module):
         self.embedding = self.param("embedding", *table)
         self.text_head = self.embedding if config.tied_text_head else self.param("lm_head", *table)
         self.backbone = Transformer(config.backbone, self.execution)
-
-    @nn.nowrap
-    def with_params(self, params: PyTree) -> Self:
-        return self.bind({"params": jax.tree.map(jnp.asarray, params)})
 
     @nn.nowrap
     def init_params(self, key: PRNGKeyArray) -> PyTree:

@@ -32,11 +32,12 @@ class HumCorpusStage(Stage):
 
     name: str = "corpus"
     utterances: int = 100
+    languages: tuple[str, ...] | None = None  # Of "up" and "down", which hum a text differently.
     output = "data"
 
     def __post_init__(self) -> None:
         require_positive(self, "utterances")
 
     def run(self, run: Run) -> None:
-        corpus = list(hum_corpus(self.utterances, run.experiment.seed))
+        corpus = list(hum_corpus(self.utterances, run.experiment.seed, self.languages or ("",)))
         store_utterances(corpus, run.output(self.name), len(corpus), choose_validation(corpus, 0.2))

@@ -16,6 +16,7 @@ from unistream_jax.recipes.experiment import Experiment, Stage
 from unistream_jax.recipes.export_stage import ExportStage
 from unistream_jax.recipes.import_stage import ImportStage
 from unistream_jax.recipes.latents_stage import LatentsStage
+from unistream_jax.recipes.student_stage import StudentStage
 from unistream_jax.recipes.two_stage import Variant, teachers
 from unistream_jax.recipes.unistream_stage import UniStreamStage
 from unistream_jax.train.config import Parallelism, Training
@@ -85,6 +86,17 @@ def stage_two(variant: Variant) -> Experiment:
     )
     export = ExportStage(name=f"export{suffix}", model=unified.name)
     return _leading_to([*_stages(), teachers(unified, variant)], export)
+
+
+def stage_three() -> Experiment:
+    *earlier, _ = stage_two("tts_teacher").stages
+    student = StudentStage(
+        sources=(Source("tts_emilia"),),
+        rows=_TTS.rows,
+        row_length=_TTS.row_length,
+        training=replace(_STAGE_1, steps=50_000, learning_rate=5e-5),
+    )
+    return _leading_to([*earlier, student], ExportStage(name="export_student", model="student"))
 
 
 def _leading_to(stages: list[Stage], last: Stage) -> Experiment:

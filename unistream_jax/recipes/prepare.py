@@ -2,14 +2,15 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from unistream_jax.audio.files import encode_flac, read_audio
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.corpora.an4 import read_an4
-from unistream_jax.corpora.folder import read_folder
+from unistream_jax.corpora.common_voice import read_common_voice
+from unistream_jax.corpora.folder import read_folder, read_named
 from unistream_jax.corpora.jsonl import read_jsonl
 from unistream_jax.corpora.librispeech import read_librispeech
 from unistream_jax.corpora.utterance import Problem, Utterance, Word, split_words
@@ -25,6 +26,8 @@ READERS: dict[str, Callable[[Path], Iterable[Utterance | Problem]]] = {
     "librispeech": read_librispeech,
     "an4": read_an4,
     "folder": read_folder,
+    "named": read_named,
+    "common_voice": read_common_voice,
 }
 MAX_UTTERANCE_SECONDS = 600
 _END_TOLERANCE_SECONDS = 0.25
@@ -49,20 +52,27 @@ class WordAligner:
 
 
 def prepare(
-    source: Path,
+    source: Path | Sequence[Path],
     corpus_format: str,
     out: Path,
     validation_share: float = 0.1,
-    aligner: str = DEFAULT_MODEL,
+    aligner: str | None = DEFAULT_MODEL,
 ) -> Prepared:
-    """Reads a corpus and stores it. Bad items are printed, listed in the result and left out."""
+    """Reads corpora and stores them. Bad items are printed, listed in the result and left out.
+
+    With no `aligner`, a transcript that comes without word times is stored without them.
+    """
     if not 0 <= validation_share < 1:
         raise UserError(f"the validation share must lie in 0..1, not {validation_share}")
-    items = list(READERS[corpus_format](source))
-    if not items:
-        raise UserError(f"{source}: holds no utterances in the format '{corpus_format}'")
+    items: list[Utterance | Problem] = []
+    for path in [source] if isinstance(source, Path) else source:
+        if not (found := list(READERS[corpus_format](path))):
+            raise UserError(f"{path}: holds no utterances in the format '{corpus_format}'")
+        items += found
     held_out = choose_validation([u for u in items if isinstance(u, Utterance)], validation_share)
-    return store_utterances(items, out, len(items), held_out, WordAligner(aligner))
+    return store_utterances(
+        items, out, len(items), held_out, WordAligner(aligner) if aligner else None
+    )
 
 
 def choose_validation(utterances: list[Utterance], share: float) -> set[str]:
@@ -85,12 +95,17 @@ def store_utterances(
     aligner: WordAligner | None = None,
 ) -> Prepared:
     """Stores utterances in their own split, else in `validation` if held out, else in `train`."""
-    aligner, held_out = aligner or WordAligner(), set(held_out)
+    held_out = set(held_out)
     problems: list[str] = []
     stored: set[str] = set()
     with write_data_set(out) as writer:
         for item in tracked(items, "prepare", total):
-            if isinstance(item, Utterance) and item.words is None and split_words(item.text):
+            if (
+                aligner
+                and isinstance(item, Utterance)
+                and item.words is None
+                and split_words(item.text)
+            ):
                 aligner.load()  # Outside the `try`: a missing aligner is no fault of this item.
             try:
                 if isinstance(item, Problem):
@@ -112,7 +127,7 @@ def store_utterances(
     return Prepared(DataSet(out), problems)
 
 
-def _labelled_audio(item: Utterance, aligner: WordAligner) -> tuple[Label, Samples]:
+def _labelled_audio(item: Utterance, aligner: WordAligner | None) -> tuple[Label, Samples]:
     if isinstance(item.audio, Path):
         origin, samples = str(item.audio), read_audio(item.audio, MAX_UTTERANCE_SECONDS)
     else:
@@ -120,7 +135,8 @@ def _labelled_audio(item: Utterance, aligner: WordAligner) -> tuple[Label, Sampl
     if not len(samples):
         raise UserError(f"{origin}: holds no samples")
     words, seconds = item.words, len(samples) / SAMPLE_RATE
-    if words is None and (text := split_words(item.text)):
+    text = split_words(item.text)
+    if aligner and words is None and text:
         try:
             words = aligner(samples, text)
         except UserError as error:
@@ -129,4 +145,5 @@ def _labelled_audio(item: Utterance, aligner: WordAligner) -> tuple[Label, Sampl
         raise UserError(
             f"{origin}: the last word ends at {words[-1].end:g} s but the audio at {seconds:.2f} s"
         )
-    return Label(item.id, item.speaker, len(samples), words), samples
+    untimed = " ".join(text) if words is None else ""
+    return Label(item.id, item.speaker, len(samples), words, untimed, item.language), samples

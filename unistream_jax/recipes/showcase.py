@@ -9,7 +9,7 @@ from unistream_jax.data.shards import DataSet
 from unistream_jax.evaluation.asr import evaluate_asr
 from unistream_jax.evaluation.tts import OwnEars, evaluate_tts
 from unistream_jax.recipes.experiment import Run
-from unistream_jax.streaming.model import StreamingModel
+from unistream_jax.streaming.loading import load
 
 _SAMPLES = 4
 
@@ -27,7 +27,7 @@ class Showcase:
 
 def make_showcase(run: Run) -> Showcase:
     """Scores the exported model on unseen texts, and writes voices, samples and the word list."""
-    model, data = StreamingModel.open(run.output("export")), DataSet(run.output("corpus"))
+    model, data = load(run.output("export")), DataSet(run.output("corpus"))
     vocabulary = run.workdir / "vocabulary.txt"
     vocabulary.write_text("".join(f"{word}\n" for word in sorted(model.text.vocabulary or ())))
 

@@ -27,6 +27,9 @@ def _with_later_settings(header: Header) -> Header:
             settings |= {f"{parent}.lora.{key}": x for key, x in asdict(Lora()).items()}
         elif last == "norm_eps":
             settings[f"{parent}.qkv_bias"] = True
+        elif last == "clip_norm":
+            later = {"decay": "cosine", "final_share": 0.01, "betas": [0.9, 0.95]}
+            settings |= {f"{parent}.{key}": x for key, x in later.items()}
         elif last == "data":
             settings[f"{parent}.corpus"] = ""
         elif last == "sources":

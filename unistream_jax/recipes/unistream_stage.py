@@ -119,6 +119,7 @@ class UniStreamStage(TrainingStage):
     def starting_point(self, run: Run) -> ModelFolder:
         """This stage's config, with the weights that exist before it."""
         start, origin = run.model(self.start), f"{self.name}: starting from '{self.start}'"
+        start = start.without("mean_flow_head")  # It would no longer fit the model that it copied.
         if start.config.speech_tokenizer is None:
             raise UserError(f"{origin} gives no speech tokenizer; name a text model as `backbone`")
         if start.config.unistream and (self.model or self.backbone):

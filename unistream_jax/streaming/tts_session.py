@@ -16,7 +16,7 @@ from unistream_jax.data.sequence import Interleaved, Kind
 from unistream_jax.data.tts_layouts import Block, PendingWords
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.models.unistream.config import Sampling
-from unistream_jax.streaming.tts_step import BRANCHES, READ_WIDTH, Reading, TtsStep
+from unistream_jax.streaming.tts_step import READ_WIDTH, Reading, TtsStep
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.text.words import WordSplitter
 
@@ -55,7 +55,7 @@ class TtsSession:
         self.cut_offs = 0
 
         latents = self._encode_voice(voice)
-        branches = zip((len(latents), 0, 0), _BRANCH_HAS_TEXT, strict=True)
+        branches = [*zip((len(latents), 0, 0), _BRANCH_HAS_TEXT, strict=True)][: step.branches]
         self._unread = [self._layout.prefix(self._lexicon, *branch) for branch in branches]
         prefix = np.array([[sequence.prefix for sequence in self._unread]], np.int32)
         longest = len(self._layout.prefix(self._lexicon, self._layout.voice_frames))
@@ -113,7 +113,7 @@ class TtsSession:
         """Gives each branch what it has not read yet."""
         lengths = np.array([[len(sequence) for sequence in self._unread]], np.int32)
         width = -(-lengths.max() // READ_WIDTH) * READ_WIDTH
-        tokens, kinds = np.zeros((2, 1, BRANCHES, width), np.int32)
+        tokens, kinds = np.zeros((2, 1, len(self._unread), width), np.int32)
         for branch, sequence in enumerate(self._unread):
             tokens[0, branch, : len(sequence)] = sequence.tokens
             kinds[0, branch, : len(sequence)] = sequence.kinds
@@ -125,14 +125,14 @@ class TtsSession:
             counts = np.clip(lengths - start, 0, READ_WIDTH)
             reading = Reading(tokens[part], kinds[part], acoustic[part], counts)
             self._state = self._step.read(self._params, self._state, reading)
-        self._unread = [Interleaved() for _ in range(BRANCHES)]
+        self._unread = [Interleaved() for _ in self._unread]
 
     def _open_block(self) -> bool:
         if self._tokens_fed and not self._read_last_block:
             self._block = self._layout.take_block(self._lexicon, self._words, self._closed)
         if self._block is None:
             return False
-        for sequence, with_text in zip(self._unread, _BRANCH_HAS_TEXT, strict=True):
+        for sequence, with_text in zip(self._unread, _BRANCH_HAS_TEXT, strict=False):
             self._layout.open_block(sequence, self._markers, self._block, with_text)
         self._read()
         limit = self._layout.frame_limit(self._tokens_fed, self._frames_spoken)

@@ -15,8 +15,11 @@ from unistream_jax.data.tts_layouts import TtsLayout
 from unistream_jax.layers.attention import KVCache
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
 from unistream_jax.layers.transformer import empty_cache
+from unistream_jax.losses import mean_flow
 from unistream_jax.models.speech_tokenizers.interface import SpeechTokenizer
 from unistream_jax.models.unistream.diffusion import solve, solver_times
+from unistream_jax.models.unistream.diffusion_head import DiffusionHead
+from unistream_jax.models.unistream.mean_flow_head import MeanFlowHead, linear_velocity
 from unistream_jax.models.unistream.model import UniStream
 
 BRANCHES = 3  # Voice and text; text alone; neither. Each has a cache row of its own.
@@ -57,6 +60,11 @@ class TtsStep:
     model: UniStream
     tokenizer: SpeechTokenizer
     layout: TtsLayout
+    student: MeanFlowHead | None = None
+
+    @property
+    def branches(self) -> int:
+        return 1 if self.student else BRANCHES
 
     @functools.partial(jax.jit, static_argnums=(0, 4))
     def start(
@@ -69,7 +77,7 @@ class TtsStep:
         config, slots = self.model.config, len(seeds)
         size = longest_prefix + self.layout.window + READ_WIDTH
         cache = empty_cache(config.backbone, prefix.ravel(), size, self.model.dtype)
-        hidden = jnp.zeros((slots, BRANCHES, config.backbone.width), self.model.dtype)
+        hidden = jnp.zeros((slots, self.branches, config.backbone.width), self.model.dtype)
         latent = jnp.zeros((slots, 1, ACOUSTIC_DIM))
         decoder = empty_state(self.tokenizer, "decode", params["speech_tokenizer"], latent)
         return SpeakState(cache, hidden, decoder, seeds, jnp.zeros(slots, jnp.int32))
@@ -110,26 +118,21 @@ class TtsStep:
     ) -> tuple[SpeakState, Frame]:
         """Guidance, solver, decoder, semantic feedback and the stop decision, in one call."""
         model = self.model.with_params(params["unistream"])
-
-        def guided(noisy: Array, modulations: list[Array]) -> Float[Array, "slots acoustic"]:
-            head = self.model.with_params(params["unistream"]).diffusion_head
-            predictions = head.denoise(noisy[:, None], modulations).astype(jnp.float32)
-            return jnp.sum(predictions * branch_weights[:, None], axis=1)
-
-        times = jnp.asarray(solver_times(solver_steps))[:, None, None]
-        modulations = model.diffusion_head.modulations(state.hidden, times)
         start = temperature * jax.vmap(starting_noise)(state.seeds, state.frames)
-        scaled = solve(
-            guided, start, modulations, solver_steps, model.diffusion_head.config.prediction
-        )
+        if self.student:
+            scaled = self._flowed(params, state.hidden, start, solver_steps)
+        else:
+            scaled = self._solved(params, state.hidden, start, solver_steps, branch_weights)
         latent = model.unscale_latents(scaled)[:, None]
         decoded, decoder = apply_streaming(
             self.tokenizer, "decode", params["speech_tokenizer"], state.decoder, latent
         )
-        ones = jnp.ones((len(latent), BRANCHES), jnp.int32)
+        ones = jnp.ones((len(latent), self.branches), jnp.int32)
         kinds = ones[:, :1] * Kind.SPEECH
         feedback = model.embed(ones[:, :1], kinds, latent, decoded.semantic)
-        state = self._append(model, state, jnp.repeat(feedback[:, None], BRANCHES, axis=1), ones)
+        state = self._append(
+            model, state, jnp.repeat(feedback[:, None], self.branches, axis=1), ones
+        )
         state = state._replace(decoder=decoder, frames=state.frames + 1)
         stop_logits = model.stop_logits(
             state.hidden[:, 0], self.layout.other_ends(model.config.markers)
@@ -140,6 +143,35 @@ class TtsStep:
     def remainder(self, params: PyTree, state: SpeakState) -> Float[Array, "slots delay"]:
         weights = params["speech_tokenizer"]
         return apply_streaming(self.tokenizer, "remainder", weights, state.decoder)[0].clip(-1, 1)
+
+    def _solved(
+        self, params: PyTree, hidden: Array, start: Array, steps: int, branch_weights: Array
+    ) -> Float[Array, "slots acoustic"]:
+        def head() -> DiffusionHead:  # Bound anew inside the solver's loop.
+            return self.model.with_params(params["unistream"]).diffusion_head
+
+        def guided(noisy: Array, modulations: list[Array]) -> Float[Array, "slots acoustic"]:
+            predictions = head().denoise(noisy[:, None], modulations).astype(jnp.float32)
+            return jnp.sum(predictions * branch_weights[:, None], axis=1)
+
+        modulations = head().modulations(hidden, jnp.asarray(solver_times(steps))[:, None, None])
+        return solve(guided, start, modulations, steps, head().config.prediction)
+
+    def _flowed(
+        self, params: PyTree, hidden: Array, start: Array, steps: int
+    ) -> Float[Array, "slots acoustic"]:
+        def head() -> MeanFlowHead:
+            assert self.student is not None
+            return self.student.with_params(params["mean_flow_head"])
+
+        def evaluate(
+            z: Array, r: Array, t: Array, modulations: list[Array]
+        ) -> tuple[Array, Array, None]:
+            return z, linear_velocity(head(), z, t, modulations), None
+
+        r, t = (jnp.asarray(times)[:, None, None] for times in mean_flow.sampling_times(steps))
+        modulations = head().interval_modulations(hidden[:, 0], r, t)
+        return mean_flow.sample(evaluate, start, steps, modulations)[0]
 
     def _append(
         self,

@@ -65,6 +65,11 @@ class TextTokenizer:
         return cls(bpe)
 
     @classmethod
+    def empty(cls) -> Self:
+        """For a model that reads no text."""
+        return cls(Tokenizer(models.BPE()))
+
+    @classmethod
     def open(cls, path: Path, vocabulary: Iterable[str] | None = None) -> Self:
         try:
             return cls(Tokenizer.from_str(path.read_text("utf-8-sig")), vocabulary)

@@ -10,14 +10,17 @@ from unistream_jax.schema import require_positive, require_range
 
 @dataclass(frozen=True)
 class Training:
-    """Linear warm-up, then cosine decay. The optimiser's defaults are the paper's."""
+    """Linear warm-up, then decay. The optimiser's defaults are Uni-Stream's paper's."""
 
     steps: int
     learning_rate: float = 1e-5
     optimizer: Literal["adamw", "muon"] = "adamw"  # Muon trains small models faster.
     warmup_share: float = 0.01
+    decay: Literal["cosine", "linear", "exponential"] = "cosine"
+    final_share: float = 0.01  # Of the learning rate, at the last step.
+    betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 0.01
-    clip_norm: float = 1.0
+    clip_norm: float | None = 1.0
     accumulation: int = 1  # Splits each batch into this many parts; the result is the same.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: bf16 on accelerators.
     remat: Remat = "auto"  # auto: `none` for a small model, or else `full`.
@@ -28,9 +31,13 @@ class Training:
     max_skipped_in_a_row: int = 10
 
     def __post_init__(self) -> None:
-        require_positive(self, "steps", "learning_rate", "clip_norm", "accumulation", "log_every")
+        require_positive(self, "steps", "learning_rate", "final_share", "accumulation", "log_every")
         require_positive(self, "validate_every", "checkpoint_every", "max_skipped_in_a_row")
         require_range(self, 0, 0.9, "warmup_share", "weight_decay")
+        if self.clip_norm is not None:
+            require_positive(self, "clip_norm")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise UserError(f"betas must lie in 0..1, not {self.betas}")
 
     @property
     def execution(self) -> Execution:

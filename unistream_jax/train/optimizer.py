@@ -8,10 +8,14 @@ from unistream_jax.train.config import Training
 
 def learning_rate_schedule(config: Training) -> optax.Schedule:
     warmup = max(1, round(config.warmup_share * config.steps))
-    peak = config.learning_rate
-    return optax.warmup_cosine_decay_schedule(
-        peak / warmup, peak, warmup, max(config.steps, warmup + 1), end_value=0.01 * peak
-    )
+    peak, steps = config.learning_rate, max(config.steps - warmup, 1)
+    decays = {
+        "cosine": optax.cosine_decay_schedule(peak, steps, config.final_share),
+        "linear": optax.linear_schedule(peak, config.final_share * peak, steps),
+        "exponential": optax.exponential_decay(peak, steps, config.final_share),
+    }
+    rise = optax.linear_schedule(peak / warmup, peak, warmup)
+    return optax.join_schedules([rise, decays[config.decay]], [warmup])
 
 
 def _decays(params: dict[str, Array]) -> dict[str, bool]:
@@ -25,16 +29,18 @@ def _matrices(params: dict[str, Array]) -> dict[str, optax.contrib.MuonDimension
 
 
 def make_optimizer(config: Training) -> optax.GradientTransformation:
-    schedule = learning_rate_schedule(config)
+    schedule, (b1, b2) = learning_rate_schedule(config), config.betas
     if config.optimizer == "adamw":
-        update = optax.adamw(schedule, 0.9, 0.95, weight_decay=config.weight_decay, mask=_decays)
+        update = optax.adamw(schedule, b1, b2, weight_decay=config.weight_decay, mask=_decays)
     else:
         update = optax.contrib.muon(
             schedule,
-            beta=0.9,
+            beta=b1,
             weight_decay=config.weight_decay,
-            adam_b2=0.95,
+            adam_b1=b1,
+            adam_b2=b2,
             muon_weight_dimension_numbers=_matrices,
             consistent_rms=0.2,  # So that one learning rate suits both parts.
         )
-    return optax.chain(optax.clip_by_global_norm(config.clip_norm), update)
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    return optax.chain(clip, update)

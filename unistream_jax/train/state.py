@@ -9,6 +9,7 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term
 from unistream_jax.losses.work import Work
 
@@ -27,6 +28,7 @@ class Learner:
     constants: PyTree = field(default_factory=dict)  # Teachers: no gradient, no checkpoint.
     frozen: Callable[[str], bool] = lambda name: False  # By name, such as "backbone/norm/scale".
     work: Callable[[PyTree], Work] | None = None  # Of a batch, for the log's speed figures.
+    couples_rows: bool = False  # A row's loss depends on other rows, so a batch cannot be split.
 
 
 class TrainState(NamedTuple):
@@ -44,6 +46,12 @@ class TrainState(NamedTuple):
         return unflatten_dict(self.trainable | self.frozen, sep="/")
 
 
+def sides(trainable: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The model's parameters, and the discriminators'."""
+    theirs = {name: x for name, x in trainable.items() if name.startswith("discriminators/")}
+    return {name: x for name, x in trainable.items() if name not in theirs}, theirs
+
+
 def initial_state(
     learner: Learner, optimizer: optax.GradientTransformation, key: PRNGKeyArray, warm_start: PyTree
 ) -> TrainState:
@@ -55,4 +63,8 @@ def initial_state(
     frozen = {name: value for name, value in params.items() if learner.frozen(name)}
     trainable = {name: value for name, value in params.items() if name not in frozen}
     zero = jnp.zeros((), jnp.int32)
-    return TrainState(zero, trainable, frozen, optimizer.init(trainable), zero, zero)
+    if isinstance(learner.objective, Gan):
+        moments = tuple(map(optimizer.init, sides(trainable)))
+    else:
+        moments = optimizer.init(trainable)
+    return TrainState(zero, trainable, frozen, moments, zero, zero)

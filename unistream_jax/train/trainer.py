@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 
 from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
+from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.train.mesh import ROWS, check_rows, make_mesh, row_share, tree_shardings
@@ -38,6 +39,12 @@ class Trainer:
         self._pmap = parallelism.pmap and not isinstance(devices, int)
         if self._pmap and jax.process_count() > 1:
             raise UserError("pmap drives one host's devices; set parallelism.pmap=false")
+        whole = learner.couples_rows or isinstance(learner.objective, Gan)
+        if whole and (self._pmap or config.accumulation > 1):
+            raise UserError(
+                "this stage's step needs its whole batch at once, so it takes neither "
+                "accumulation nor pmap; use fewer rows or more devices"
+            )
         self._rows = NamedSharding(self.mesh, ROWS)
         init_key, step_key, self._validation_key = jax.random.split(jax.random.key(seed), 3)
         optimizer = make_optimizer(config)

@@ -1,9 +1,9 @@
 """The model folder: a JSON config, safetensors and a tokenizer file. Nothing is unpickled."""
 
 import functools
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -15,11 +15,18 @@ from unistream_jax.data.asr_layout import AsrLayout
 from unistream_jax.data.tts_layouts import TtsLayout
 from unistream_jax.folders import FolderFormat, Header, new_folder
 from unistream_jax.locations import local_copy
-from unistream_jax.models.language_model import LanguageModel, LanguageModelConfig
+from unistream_jax.models.cyclecodec.model import CodecConfig
+from unistream_jax.models.discriminators import MelDiscriminator, WaveformDiscriminators
+from unistream_jax.models.flashtts.language_model import DraftHeadsConfig, TrackModelConfig
+from unistream_jax.models.flashtts.sampling import TokenSampling
+from unistream_jax.models.flashtts.semantic_tokenizer import SemanticConfig
+from unistream_jax.models.flashtts.token_to_mel import TokenToMelConfig
+from unistream_jax.models.language_model import LanguageModelConfig
 from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
 from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig
 from unistream_jax.models.unistream.config import Sampling, UniStreamConfig
-from unistream_jax.models.unistream.model import UniStream
+from unistream_jax.models.unistream.mean_flow_head import MeanFlowHeadConfig
+from unistream_jax.models.vocoder import VocoderConfig
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.weights.tensor_files import (
     LazyTensor,
@@ -43,9 +50,10 @@ FORMAT = FolderFormat("unistream model", "config.json", [_without_remat])
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """What a folder holds: a speech tokenizer, that and a Uni-Stream, or an imported text model.
+    """What a folder holds: any of the networks below, each under its field's name.
 
-    A layout is None for a task that the model was not trained on.
+    A layout is None for a task that a Uni-Stream was not trained on. `discriminators` are kept
+    from one stage to the next, and left out of an export.
     """
 
     speech_tokenizer: SpectralConfig | VibeVoiceConfig | None = None
@@ -54,28 +62,41 @@ class ModelConfig:
     tts: TtsLayout | None = None
     sampling: Sampling = Sampling()
     language_model: LanguageModelConfig | None = None
+    cyclecodec: CodecConfig | None = None
+    mean_flow_head: MeanFlowHeadConfig | None = None
+    semantic_tokenizer: SemanticConfig | None = None
+    flashtts: TrackModelConfig | None = None
+    draft_heads: DraftHeadsConfig | None = None
+    token_to_mel: TokenToMelConfig | None = None
+    token_sampling: TokenSampling = TokenSampling()
+    default_speaker: tuple[float, ...] = ()
+    vocoder: VocoderConfig | None = None
+    discriminators: WaveformDiscriminators | MelDiscriminator | None = None
+
+    @property
+    def networks(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if hasattr(part, "init_params")}
+
+    @property
+    def reads_text(self) -> bool:
+        return any((self.speech_tokenizer, self.language_model, self.flashtts))
 
     def init_params(self, key: jax.Array) -> dict[str, PyTree]:
-        params = {}
-        if self.speech_tokenizer:
-            params["speech_tokenizer"] = self.speech_tokenizer.init_params(key)
-        if self.unistream:
-            params["unistream"] = UniStream(self.unistream).init_params(key)
-        if self.language_model:
-            params["language_model"] = LanguageModel(self.language_model).init_params(key)
-        return params
+        return {name: network.init_params(key) for name, network in self.networks.items()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """By flat name, such as `unistream/backbone/norm/scale`."""
-        return dict(_shapes(ModelConfig(self.speech_tokenizer))) | dict(
-            _shapes(ModelConfig(None, self.unistream, language_model=self.language_model))
-        )
+        return {
+            f"{part}/{name}": shape
+            for part, network in self.networks.items()
+            for name, shape in _shapes(network)
+        }
 
 
 @functools.cache
-def _shapes(config: ModelConfig) -> list[tuple[str, tuple[int, ...]]]:
-    """Cached part by part: tracing the `vibevoice` tokenizer takes seconds."""
-    tree = jax.eval_shape(lambda: config.init_params(jax.random.key(0)))
+def _shapes(network: Any) -> list[tuple[str, tuple[int, ...]]]:
+    """Cached, since tracing a waveform network takes seconds."""
+    tree = jax.eval_shape(lambda: network.init_params(jax.random.key(0)))
     return [(name, leaf.shape) for name, leaf in flatten_dict(tree, sep="/").items()]
 
 
@@ -88,17 +109,23 @@ class ModelFolder:
 
     config: ModelConfig
     params: dict[str, PyTree]
-    text: TextTokenizer
+    text: TextTokenizer = field(default_factory=TextTokenizer.empty)
     companions: dict[str, bytes] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
         words = self.text.vocabulary
         with new_folder(folder) as scratch:
             write_tensors(scratch, dict(sorted(flatten_dict(self.params, sep="/").items())))
-            self.text.save(scratch / "tokenizer.json")
+            if self.config.reads_text:
+                self.text.save(scratch / "tokenizer.json")
             for name, content in self.companions.items():
                 (scratch / f"{_COMPANION}{name}").write_bytes(content)
             FORMAT.write_header(scratch, asdict(self.config) | {"words": words and sorted(words)})
+
+    def without(self, *networks: str) -> Self:
+        config = replace(self.config, **dict.fromkeys(networks))
+        params = {name: part for name, part in self.params.items() if name not in networks}
+        return replace(self, config=config, params=params)
 
     @classmethod
     def open(cls, folder: Path, lazy: bool = False) -> Self:
@@ -107,7 +134,9 @@ class ModelFolder:
         origin, local = str(folder / FORMAT.header), local_copy(folder)
         words = schema.parse(list[str], header.pop("words", None) or [], origin)
         config = schema.parse(ModelConfig, header, origin)
-        text = TextTokenizer.open(local / "tokenizer.json", words or None)
+        text = TextTokenizer.empty()
+        if config.reads_text:
+            text = TextTokenizer.open(local / "tokenizer.json", words or None)
         tensors = open_tensors(local)
         check_shapes(tensors, config.shapes(), folder)
         params = unflatten_dict(tensors, sep="/")
@@ -118,10 +147,10 @@ class ModelFolder:
         return cls(config, params if lazy else jax.tree.map(np.asarray, params), text, companions)
 
     @classmethod
-    def outline(cls, config: ModelConfig, text: TextTokenizer) -> Self:
+    def outline(cls, config: ModelConfig, text: TextTokenizer | None = None) -> Self:
         """A model that has not been made yet: its shapes, with no memory behind them."""
         tensors = {
             name: LazyTensor.computed(shape, np.float32, functools.partial(np.ones, shape, "f"))
             for name, shape in config.shapes().items()
         }
-        return cls(config, unflatten_dict(tensors, sep="/"), text)
+        return cls(config, unflatten_dict(tensors, sep="/"), text or TextTokenizer.empty())

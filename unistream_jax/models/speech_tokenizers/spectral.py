@@ -8,17 +8,17 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from unistream_jax.audio import mel, phase
-from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME
+from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME, TYPICAL_LOG_MEL
 from unistream_jax.data.rows import ACOUSTIC_DIM, SEMANTIC_DIM
 from unistream_jax.layers.causal_conv import STREAM, ConvBlock, StridedConv, WithPast
 from unistream_jax.layers.dense import Linear
 from unistream_jax.layers.norm import RMSNorm, rms_normalize
 from unistream_jax.models.speech_tokenizers.interface import Decoded, Latents, SpeechTokenizer
+from unistream_jax.models.vocoder import Vocoder, VocoderConfig
 from unistream_jax.schema import require_positive, require_range
 
 LogMel = Float[Array, "batch mels bins"]
 _FRAME_VALUES = MELS_PER_FRAME * MEL_BINS
-_TYPICAL_LOG_MEL = 1.3
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class _SemanticEncoder(nn.Module):
         config = self.config
         # The spectrum's shape apart from its level, so that gain moves only one direction.
         level = log_mel.mean(axis=-1, keepdims=True)
-        x = 2 * (log_mel - level) + 0.5 * (level - _TYPICAL_LOG_MEL)
+        x = 2 * (log_mel - level) + 0.5 * (level - TYPICAL_LOG_MEL)
         x = StridedConv(config.fine_width, stride=2)(x)
         for _ in range(config.fine_blocks):
             x = ConvBlock(taps=5)(x)
@@ -84,7 +84,10 @@ class _SemanticEncoder(nn.Module):
 
 
 class SpectralTokenizer(SpeechTokenizer):
+    """With `vocoder_config`, the parameters under `vocoder` replace phase reconstruction."""
+
     config: SpectralConfig
+    vocoder_config: VocoderConfig | None = None
 
     def setup(self) -> None:
         config = self.config
@@ -92,6 +95,8 @@ class SpectralTokenizer(SpeechTokenizer):
         self.encoder = _CorrectedLinearMap(ACOUSTIC_DIM, config.vae_width, config.encoder_blocks)
         self.decoder = _CorrectedLinearMap(_FRAME_VALUES, config.vae_width, config.decoder_blocks)
         self.semantic = _SemanticEncoder(config)
+        if self.vocoder_config:
+            self.vocoder = Vocoder(self.vocoder_config)
 
     @property
     def latent_noise(self) -> float:
@@ -99,7 +104,8 @@ class SpectralTokenizer(SpeechTokenizer):
 
     @property
     def delay(self) -> int:
-        return phase.DELAY
+        # The vocoder takes each of these causal frames for a centred one, which lies a hop later.
+        return mel.HOP if self.vocoder_config else phase.DELAY
 
     def __call__(self, log_mel: LogMel) -> tuple[LogMel, Latents]:
         """Touches every parameter."""
@@ -107,7 +113,7 @@ class SpectralTokenizer(SpeechTokenizer):
         return self.decode_mel(latents.acoustic), latents
 
     def acoustic_mean(self, log_mel: LogMel) -> Float[Array, "batch frames acoustic"]:
-        return self.encoder(log_mel.reshape(len(log_mel), -1, _FRAME_VALUES) - _TYPICAL_LOG_MEL)
+        return self.encoder(log_mel.reshape(len(log_mel), -1, _FRAME_VALUES) - TYPICAL_LOG_MEL)
 
     def semantic_features(self, log_mel: LogMel) -> Float[Array, "batch frames semantic"]:
         return self.semantic(log_mel)
@@ -116,7 +122,7 @@ class SpectralTokenizer(SpeechTokenizer):
         return Latents(self.acoustic_mean(log_mel), self.semantic(log_mel))
 
     def decode_mel(self, acoustic: Float[Array, "batch frames acoustic"]) -> LogMel:
-        return self.decoder(acoustic).reshape(len(acoustic), -1, MEL_BINS) + _TYPICAL_LOG_MEL
+        return self.decoder(acoustic).reshape(len(acoustic), -1, MEL_BINS) + TYPICAL_LOG_MEL
 
     def encode(self, samples: Float[Array, "batch samples"]) -> Latents:
         return self.encode_mel(self._log_mel(samples))
@@ -129,18 +135,23 @@ class SpectralTokenizer(SpeechTokenizer):
 
     def decode(self, acoustic: Float[Array, "batch frames acoustic"]) -> Decoded:
         log_mel = nn.relu(self.decode_mel(acoustic))
+        if self.vocoder_config:
+            self.put_variable(STREAM, "last_mel", log_mel[:, -1:])
+            return Decoded(self.vocoder(log_mel), self.semantic(log_mel))
         state = self.get_variable(STREAM, "phase", phase.silent_state(len(acoustic)))
         state, audio = phase.reconstruct(state, log_mel, self.config.phase_rounds)
         self.put_variable(STREAM, "phase", state)
         return Decoded(audio, self.semantic(log_mel))
 
     def remainder(self) -> Float[Array, "batch delay"]:
+        if self.vocoder_config:
+            return self.vocoder(self.get_variable(STREAM, "last_mel"))
         return phase.remainder(self.get_variable(STREAM, "phase"))
 
 
 def principal_components(log_mel: Float[np.ndarray, "*batch mels bins"]) -> PyTree:
     """Starting weights for the VAE's linear maps, which alone keep speech intelligible."""
-    frames = log_mel.reshape(-1, _FRAME_VALUES).astype(np.float64) - _TYPICAL_LOG_MEL
+    frames = log_mel.reshape(-1, _FRAME_VALUES).astype(np.float64) - TYPICAL_LOG_MEL
     mean = frames.mean(axis=0)
     variances, axes = np.linalg.eigh(np.cov(frames, rowvar=False))
     variances, axes = variances[-ACOUSTIC_DIM:], axes[:, -ACOUSTIC_DIM:]

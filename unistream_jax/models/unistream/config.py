@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from jaxtyping import PRNGKeyArray, PyTree
+
 from unistream_jax.data.markers import Markers
 from unistream_jax.models.language_model import LanguageModelConfig
 from unistream_jax.schema import require_positive, require_range
@@ -29,6 +31,11 @@ class UniStreamConfig(LanguageModelConfig):
 
     head: HeadConfig | None
     markers: Markers = Markers()
+
+    def init_params(self, key: PRNGKeyArray) -> PyTree:
+        from unistream_jax.models.unistream.model import UniStream  # It imports this module.
+
+        return UniStream(self).init_params(key)
 
     def with_rows_for_markers(self) -> Self:
         if self.markers.last < self.vocabulary:

@@ -10,15 +10,24 @@ from jaxtyping import Array, Float, Int, PyTree
 from unistream_jax.models.unistream.config import Prediction
 
 TIMES = 1000
+_OFFSET = 0.008
 
 
 def _signal_variance() -> Float[np.ndarray, " times"]:
-    curve = np.cos(np.pi / 2 * (np.arange(TIMES + 1) / TIMES + 0.008) / 1.008) ** 2
+    curve = np.cos(np.pi / 2 * (np.arange(TIMES + 1) / TIMES + _OFFSET) / (1 + _OFFSET)) ** 2
     return np.cumprod(1 - np.minimum(1 - curve[1:] / curve[:-1], 0.999))
 
 
 SIGNAL = np.sqrt(_signal_variance()).astype(np.float32)
 NOISE = np.sqrt(1 - _signal_variance()).astype(np.float32)
+
+
+def schedule_at(t: Float[Array, "*batch"]) -> tuple[Array, Array, Array]:
+    """The signal a, the noise s and the time between steps at which s / (a + s) is `t`."""
+    norm = jnp.hypot(1 - t, t)
+    a, s = (1 - t) / norm, t / norm
+    angle = jnp.arccos(a * float(np.cos(np.pi / 2 * _OFFSET / (1 + _OFFSET))))
+    return a, s, (angle * 2 / np.pi * (1 + _OFFSET) - _OFFSET) * TIMES - 1
 
 
 def add_noise(

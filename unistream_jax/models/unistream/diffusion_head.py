@@ -2,11 +2,13 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, Num
 
 from unistream_jax.data.rows import ACOUSTIC_DIM
 from unistream_jax.layers.dense import Linear, SwiGLU
 from unistream_jax.layers.norm import RMSNorm, rms_normalize
+from unistream_jax.models.network import Network
 from unistream_jax.models.unistream.config import HeadConfig
 
 _EPS = 1e-5
@@ -15,7 +17,7 @@ _TIME_FREQUENCIES = 128
 Modulations = list[Float[Array, "*batch values"]]
 
 
-class DiffusionHead(nn.Module):
+class DiffusionHead(Network):
     """Modulations do not depend on the noisy latent, so a sampler computes all steps' at once."""
 
     config: HeadConfig
@@ -32,13 +34,23 @@ class DiffusionHead(nn.Module):
         self.final_modulation = Linear(2 * width, zero=True)
         self.final_proj = Linear(ACOUSTIC_DIM, zero=True)
 
-    def modulations(
-        self, hidden: Float[Array, "*#batch width"], times: Int[Array, "*#batch"]
-    ) -> Modulations:
+    def embed_time(
+        self, times: Num[Array, "*batch"], dtype: DTypeLike, fastest: float = 1.0
+    ) -> Float[Array, "*batch width"]:
+        """Features that turn by more than `fastest` radians a step are left out."""
         frequencies = 10_000.0 ** (-jnp.arange(_TIME_FREQUENCIES) / _TIME_FREQUENCIES)
-        angles = times[..., None] * frequencies
-        features = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1).astype(hidden.dtype)
-        time = self.time_fc2(nn.silu(self.time_fc1(features)))
+        angles, kept = times[..., None] * frequencies, frequencies <= fastest
+        features = jnp.concatenate([jnp.cos(angles) * kept, jnp.sin(angles) * kept], axis=-1)
+        return self.time_fc2(nn.silu(self.time_fc1(features.astype(dtype))))
+
+    def modulations(
+        self, hidden: Float[Array, "*#batch width"], times: Num[Array, "*#batch"]
+    ) -> Modulations:
+        return self.modulate(hidden, self.embed_time(times, hidden.dtype))
+
+    def modulate(
+        self, hidden: Float[Array, "*#batch width"], time: Float[Array, "*#batch width"]
+    ) -> Modulations:
         condition = nn.silu(self.cond_proj(hidden) + time)
         return [linear(condition) for linear in (*self.modulation, self.final_modulation)]
 

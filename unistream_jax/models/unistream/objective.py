@@ -81,8 +81,8 @@ class UniStreamObjective:
     def sample_latents(self, rows: Rows, key: PRNGKeyArray) -> Rows:
         """Replaces each posterior mean with a sample."""
         key = jax.random.fold_in(key, 0)
-        spread = _noise(key, rows.examples, jnp.full_like(rows.positions, -1), (1,))
-        noise = _noise(key, rows.examples, rows.positions, (ACOUSTIC_DIM,))
+        spread = keyed_noise(key, rows.examples, jnp.full_like(rows.positions, -1), (1,))
+        noise = keyed_noise(key, rows.examples, rows.positions, (ACOUSTIC_DIM,))
         return rows._replace(acoustic=rows.acoustic + self.latent_noise * spread * noise)
 
     def asr_terms(
@@ -100,29 +100,29 @@ class UniStreamObjective:
                 terms["asr_kd"] = asr_distillation(logits, teacher_logits, mask)
             return terms
 
-        states = (each and _take(each.hidden, rows.target_slots) for each in (student, teacher))
+        states = (each and take(each.hidden, rows.target_slots) for each in (student, teacher))
         return _in_chunks(student.model, chunk_terms, (*states, rows.targets, rows.target_mask))
 
     def tts_terms(
         self, rows: Rows, key: PRNGKeyArray, student: Pass, teacher: Pass | None = None
     ) -> dict[str, Term]:
         slots = rows.frame_slots
-        draws = _noise(
+        draws = keyed_noise(
             jax.random.fold_in(key, 1),
-            _take(rows.examples, slots),
-            _take(rows.positions, slots),
+            take(rows.examples, slots),
+            take(rows.positions, slots),
             (self.diffusion.draws, ACOUSTIC_DIM + 1),
         )
         uniform = jax.scipy.special.ndtr(draws[..., -1]) ** (1 / self.diffusion.skew)
         times = jnp.minimum(uniform * TIMES, TIMES - 1).astype(jnp.int32)
-        clean = student.model.scale_latents(_take(rows.acoustic, slots))[:, :, None]
+        clean = student.model.scale_latents(take(rows.acoustic, slots))[:, :, None]
         predicted = student.model.diffusion_head.config.prediction
         noisy, target = add_noise(clean, draws[..., :-1], times, predicted)
 
         def predict(model: UniStream, hidden: Array) -> tuple[Array, Array, Array]:
             # A frame is conditioned on the position before it; its own would show the answer.
-            condition = _take(hidden, jnp.maximum(slots - 1, 0))
-            stop = model.stop_logits(_take(hidden, rows.target_slots))
+            condition = take(hidden, jnp.maximum(slots - 1, 0))
+            stop = model.stop_logits(take(hidden, rows.target_slots))
             return model.diffusion_head(noisy, condition[:, :, None], times), stop, condition
 
         prediction, stop, condition = predict(*student)
@@ -145,7 +145,7 @@ class UniStreamObjective:
         """A model's own frames are less sharp than real ones; this teaches it to trust the text."""
         features = jnp.concatenate([rows.acoustic, rows.semantic], axis=-1)
         shape = (features.shape[-1] + 1,)
-        noise = _noise(jax.random.fold_in(key, 2), rows.examples, rows.positions, shape)
+        noise = keyed_noise(jax.random.fold_in(key, 2), rows.examples, rows.positions, shape)
         share = self.diffusion.feedback_noise * jax.scipy.special.ndtr(noise[..., -1:])
         mixed = features + share * (noise[..., :-1] - features)
         return rows._replace(acoustic=mixed[..., :ACOUSTIC_DIM], semantic=mixed[..., ACOUSTIC_DIM:])
@@ -185,11 +185,11 @@ def _in_chunks(
     )
 
 
-def _take(array: Array, slots: Int[Array, "rows count"]) -> Array:
+def take(array: Array, slots: Int[Array, "rows count"]) -> Array:
     return jax.vmap(lambda row, chosen: row[chosen])(array, slots)
 
 
-def _noise(
+def keyed_noise(
     key: PRNGKeyArray,
     examples: Int[Array, "rows count"],
     positions: Int[Array, "rows count"],

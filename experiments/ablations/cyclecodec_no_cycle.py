@@ -1,0 +1,14 @@
+"""The small CycleCodec without the cycle stage.
+
+    unistream train experiments/ablations/cyclecodec_no_cycle.py \\
+        --data data/voices --workdir runs/codec
+
+It shares the work folder of experiments/cyclecodec_small.py, and takes as many steps.
+"""
+
+from unistream_jax.recipes.cyclecodec import small_codec
+from unistream_jax.recipes.experiment import Experiment
+
+
+def experiment() -> Experiment:
+    return small_codec("no_cycle")

@@ -1,0 +1,95 @@
+"""`experiments/flashtts_toy.py` as a user runs it: it must learn both hummed languages."""
+
+import json
+
+import numpy as np
+import pytest
+
+import unistream_jax as us
+from tests.conftest import ROOT
+from unistream_jax.audio.files import read_audio
+from unistream_jax.cli.main import main
+from unistream_jax.data.shards import DataSet
+from unistream_jax.data.speech_tokens import TokenSplit, token_count
+from unistream_jax.errors import UserError
+from unistream_jax.evaluation.hum_judge import HumJudge
+from unistream_jax.recipes.corpus_stages import HumCorpusStage
+from unistream_jax.recipes.experiment import Experiment, Rehearsal
+from unistream_jax.recipes.flashtts.tokens_stage import TokensStage
+from unistream_jax.recipes.overrides import load_experiment
+from unistream_jax.recipes.runner import run_experiment
+
+pytestmark = pytest.mark.filterwarnings("ignore::unistream_jax.CutOffWarning")
+
+
+@pytest.fixture(scope="module")
+def toy(unistream, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("toy")
+    quick = [
+        f"{stage}.validation_batches=0"
+        for stage in ("tokenizer", "language_model", "heads", "teacher", "student")
+    ]
+    result = unistream("train", "experiments/flashtts_toy.py", "--workdir", workdir, *quick)
+    assert result.returncode == 0, result.stderr.decode()
+    return workdir
+
+
+def test_it_hums_held_out_texts_with_several_tokens_a_pass(toy, capsys):
+    command = f"eval tts --model {toy}/export/flashtts --data {toy}/corpus/data --judge hums"
+    assert main([*command.split(), "--limit", "24", "--pace", "500", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["wer"] < 30 and result["recordings_wer"] == 0
+    assert result["tokens_per_pass"] > 1.5 and len(result["acceptance_by_head"]) == 3
+    assert result["first_packet_ms"] > result["decoder_ms"] > 0
+
+
+def test_the_language_decides_how_a_text_sounds(toy, tmp_path, capsys):
+    out, command = (
+        tmp_path / "a.wav",
+        ["speak", "--model", f"{toy}/export/flashtts", "--text", "do re"],
+    )
+    for language, heard in {"up": "do re", "DOWN": "fa mi"}.items():
+        assert main([*command, "--language", language, "--out", str(out)]) == 0
+        assert HumJudge().transcribe(read_audio(out), "up") == heard
+    for options, cause in {
+        "--language fr": "unknown language 'fr'; this model has up, down",
+        "--heads 4": "has 3 draft head(s)",
+        "--text-guidance 2": "is for another system",
+        "--text ...": "no words to speak",
+    }.items():
+        assert main([*command, *options.split(), "--out", str(out)]) == 1
+        assert cause in capsys.readouterr().err
+    with pytest.raises(UserError, match="only a part of a FlashTTS model"):
+        us.load(toy / "heads/model")
+
+
+def test_tokens_made_elsewhere_are_checked_and_stored(tmp_path):
+    corpus, outside = HumCorpusStage(utterances=4), tmp_path / "outside"
+    outside.mkdir()
+    split = DataSet(run_experiment(Experiment((corpus,)), tmp_path).output("corpus"))["train"]
+    experiment = Experiment((corpus, TokensStage(tokenizer=None, outside=str(outside))))
+    for label in split.labels:
+        tokens = np.arange(token_count(label.samples) - 1) * 9
+        np.savez(outside / label.id, tokens=tokens, speaker=np.ones((1, 192)))
+    last = outside / f"{label.id}.npz"
+    good = last.read_bytes()
+    for wrong, cause in [
+        (tokens[::2], "at 25 a second"),
+        (tokens + 6561, "0..6560"),
+        ([{}], "pickle"),
+    ]:
+        np.savez(last, tokens=np.array(wrong), speaker=np.ones(192))
+        with pytest.raises(UserError, match=f"{label.id}.npz: .*{cause}"):
+            run_experiment(experiment, tmp_path)
+    last.write_bytes(good)
+    stored = TokenSplit(DataSet(run_experiment(experiment, tmp_path).output("tokens"))["train"])
+    assert (
+        stored.tokens(3).tolist() == [*tokens, tokens[-1]] and len(stored.mel(3)) == len(tokens) + 1
+    )
+
+
+def test_the_papers_language_model_starts_from_every_weight_of_the_text_model():
+    run = Rehearsal(load_experiment(ROOT / "experiments/paper/flashtts_outside_tokens.py"))
+    start = run.experiment["language_model"].starting_point(run)
+    assert start.params["flashtts"].keys() == run.model("qwen").params["language_model"].keys()
+    assert (start.config.flashtts.layout.codes, start.config.semantic_tokenizer) == (6561, None)

@@ -1,0 +1,77 @@
+"""`unistream encode`, `unistream decode` and `unistream convert`"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tyro.conf import Positional
+
+from unistream_jax.cli.output import refuse_overwriting, write_pieces
+from unistream_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from unistream_jax.streaming.codec import Codec
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CodecCommand:
+    model: str
+    """A CycleCodec model folder."""
+
+    def codec(self) -> "Codec":
+        from unistream_jax.streaming.codec import Codec
+        from unistream_jax.streaming.loading import load_as
+
+        return load_as(self.model, Codec)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encode(_CodecCommand):
+    """Turn audio into a code file: 600 bits a second, and a speaker vector."""
+
+    source: Positional[Path]
+    out: Path
+
+    def run(self) -> None:
+        from unistream_jax.audio.files import AUDIO_SUFFIXES
+
+        refuse_overwriting(self.out, self.source)
+        if self.out.suffix.lower() in AUDIO_SUFFIXES:
+            raise UserError(f"{self.out}: a code file is no audio; name it *.codes")
+        self.codec().encode(self.source).save(self.out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode(_CodecCommand):
+    """Turn a code file into audio."""
+
+    source: Positional[Path]
+    out: Path
+    """A .wav, .flac, .mp3 or .ogg file. A dash writes 16-bit 24 kHz PCM to standard output."""
+    voice: Path | None = None
+    """A recording of another voice to decode in."""
+
+    def run(self) -> None:
+        from unistream_jax.weights.code_file import Encoded
+
+        refuse_overwriting(self.out, self.source, self.voice)
+        encoded, codec = Encoded.open(self.source), self.codec()
+        if self.voice:
+            encoded = encoded.with_speaker(codec.speaker(self.voice))
+        write_pieces(self.out, lambda: codec.decode_pieces(encoded))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convert(_CodecCommand):
+    """Say a recording again in another voice."""
+
+    source: Positional[Path]
+    voice: Path
+    """A recording of the voice to imitate."""
+    out: Path
+    """A .wav, .flac, .mp3 or .ogg file. A dash writes 16-bit 24 kHz PCM to standard output."""
+
+    def run(self) -> None:
+        refuse_overwriting(self.out, self.source, self.voice)
+        codec = self.codec()
+        write_pieces(self.out, lambda: codec.decode_pieces(codec.revoiced(self.source, self.voice)))

@@ -1,0 +1,132 @@
+"""Batches of short crops in which every speaker has two rows."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from unistream_jax.audio.loudness import speech_gain, speech_level
+from unistream_jax.audio.mel import HOP, MEL_BINS, MEL_RATE, compress, mel_magnitudes
+from unistream_jax.audio.timebase import Samples
+from unistream_jax.data.disguise import Disguise
+from unistream_jax.data.share import Share
+from unistream_jax.errors import UserError
+from unistream_jax.losses.work import Work
+
+if TYPE_CHECKING:  # Models import this module, and run without the record libraries.
+    from unistream_jax.data.shards import Split
+
+Frames = Float[np.ndarray, "frames values"]
+_CACHED_BYTES = 1 << 30
+
+
+class SpeakerCrops(NamedTuple):
+    """A frame holds 320 samples or 80 log-mel bins. Frames of zeros pad a short utterance."""
+
+    speech: Float[Any, "rows frames values"]
+    other_crop: Float[Any, "rows frames values"]  # Of the same utterance; it may overlap.
+    speakers: Int[Any, " rows"]
+    disguised: Float[Any, "rows frames values"] | None = None  # `speech` in another voice.
+
+    def work(self) -> Work:
+        return Work(math.prod(self.speech.shape[:2]) / MEL_RATE)
+
+
+def codec_frames(
+    samples: Float[Any, "*batch samples"], on_mel: bool
+) -> Float[Any, "*batch frames values"]:
+    """The first and last hop of `samples` are only context. Takes NumPy or JAX arrays."""
+    if on_mel:
+        return compress(mel_magnitudes(samples))
+    return samples[..., HOP:-HOP].reshape(*samples.shape[:-1], -1, HOP)
+
+
+def levelled(samples: Samples) -> Samples:
+    """A whole clip at the standard level, padded to whole hops, and by one more at each end."""
+    return np.pad(samples * speech_gain(speech_level([samples])), (HOP, HOP + -len(samples) % HOP))
+
+
+def clip_frames(samples: Samples, on_mel: bool) -> Frames:
+    return codec_frames(levelled(samples), on_mel)
+
+
+def cached_clips(split: "Split", read: Callable[[int], Any], values: int) -> Callable[[int], Any]:
+    """Keeps about 1 GB of what `read` gives, at `values` numbers a frame."""
+    size = 4 * values * MEL_RATE * split.summary.seconds / len(split)
+    return functools.lru_cache(int(_CACHED_BYTES / size))(read)
+
+
+def random_crop(clip: np.ndarray, frames: int, rng: np.random.Generator) -> np.ndarray:
+    """Now and then it overhangs an end, so that a model also learns what padding looks like."""
+    overhang = frames // 8
+    start = int(rng.integers(-overhang, max(len(clip) - frames, 0) + overhang + 1))
+    start = min(start, len(clip) - 1)
+    crop = np.zeros((frames, *clip.shape[1:]), clip.dtype)
+    part = clip[max(start, 0) : start + frames]
+    crop[max(-start, 0) :][: len(part)] = part
+    return crop
+
+
+class SpeakerPairs:
+    """Draws a speaker by the square root of their hours, so that no few of them dominate."""
+
+    def __init__(self, split: "Split", indices: Iterable[int]) -> None:
+        by_speaker: dict[str, list[int]] = defaultdict(list)
+        for index in indices:
+            by_speaker[split.labels[index].speaker].append(index)
+        if not by_speaker:
+            raise UserError(f"{split.folder}: the split '{split.name}' holds no speech")
+        self.utterances = [np.array(own) for own in by_speaker.values()]
+        seconds = [sum(split.labels[index].seconds for index in own) for own in self.utterances]
+        self._chances = np.sqrt(seconds) / np.sqrt(seconds).sum()
+
+    def draw(
+        self, rows: int, key: tuple[int, ...]
+    ) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
+        """Each row's speaker and utterance. Speakers repeat only when all have had a turn."""
+        rng, count = np.random.default_rng(key), len(self.utterances)
+        speakers = np.resize(
+            rng.choice(count, min(rows // 2, count), False, self._chances), rows // 2
+        )
+        own = (self.utterances[speaker] for speaker in speakers)
+        pairs = [rng.choice(each, 2, replace=len(each) < 2) for each in own]
+        return speakers.repeat(2).astype(np.int32), np.concatenate(pairs)
+
+
+@dataclass
+class SpeakerSampler:
+    split: "Split"
+    frames: int
+    on_mel: bool
+    disguise: Disguise | None = None
+    new_voices: Disguise | None = None  # Changes all of a speaker's crops in a batch alike.
+
+    def __post_init__(self) -> None:
+        spoken = (index for index, label in enumerate(self.split.labels) if label.words != ())
+        self.pairs = SpeakerPairs(self.split, spoken)
+        self._clip = cached_clips(
+            self.split,
+            lambda index: clip_frames(self.split.audio(index), self.on_mel),
+            MEL_BINS if self.on_mel else HOP,
+        )
+
+    def batch(self, rows: int, key: tuple[int, ...], share: Share = Share()) -> SpeakerCrops:
+        """A row is the same on whichever host reads it."""
+        speakers, utterances = self.pairs.draw(rows, key)
+
+        def row(index: int) -> list[Frames]:
+            rng, clip = np.random.default_rng([*key, 1, index]), self._clip(int(utterances[index]))
+            crops = [random_crop(clip, self.frames, rng) for _ in range(2)]
+            if self.new_voices:
+                voice = [*key, 2, speakers[index]]
+                crops = [self.new_voices(crop, np.random.default_rng(voice)) for crop in crops]
+            return [*crops, self.disguise(crops[0], rng)] if self.disguise else crops
+
+        held = share.of(rows)
+        speech, other, *disguised = map(np.stack, zip(*map(row, held), strict=True))
+        return SpeakerCrops(speech, other, speakers[held], *disguised)

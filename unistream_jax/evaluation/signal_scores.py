@@ -1,0 +1,57 @@
+"""Scores of audio against its original. Each gives None for a clip that it cannot score."""
+
+import warnings
+
+import numpy as np
+from jaxtyping import Bool
+
+from unistream_jax.audio.resample import resample
+from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.errors import import_extra
+from unistream_jax.judges.choice import SpeakerJudge
+
+_RATE = 16_000
+_PESQ_SECONDS = 15  # Its C code overruns a buffer on minutes of speech, and ends the process.
+_STOI_SECONDS = 0.4
+
+
+def stoi(original: Samples, made: Samples) -> float | None:
+    library = import_extra("pystoi", "judges", "STOI")
+    if len(original) < _STOI_SECONDS * SAMPLE_RATE or not original.any():
+        return None
+    with warnings.catch_warnings(category=RuntimeWarning, action="error"):
+        try:
+            return float(library.stoi(original, made, SAMPLE_RATE))
+        except RuntimeWarning:  # Too little speech, for which it would answer 1e-5.
+            return None
+
+
+def pesq(original: Samples, made: Samples) -> float | None:
+    """Wide band. A long clip gets the mean of its parts."""
+    library = import_extra("pesq", "pesq", "PESQ")
+    count, scores = len(original) // (_PESQ_SECONDS * SAMPLE_RATE) + 1, []
+    parts = (np.array_split(resample(x, SAMPLE_RATE, _RATE), count) for x in (original, made))
+    for one, other in zip(*parts, strict=True):
+        if one.any() and other.any():
+            scores.append(library.pesq(_RATE, one, other, "wb", library.PesqError.RETURN_VALUES))
+    scores = [score for score in scores if score > 0]  # The rest are error codes, or NaN.
+    return float(np.mean(scores)) if scores else None
+
+
+def similarity(judge: SpeakerJudge, original: Samples, made: Samples) -> float | None:
+    cosine = float(judge.embed(original) @ judge.embed(made))
+    return cosine if original.any() and np.isfinite(cosine) else None
+
+
+def voicing_f1(original: Samples, made: Samples) -> float | None:
+    """V/UV F1 by pYIN, every 10 ms, with voiced as the positive class."""
+    real, found = _voiced(original), _voiced(made)
+    return 2 * float((real & found).sum() / (real.sum() + found.sum())) if real.any() else None
+
+
+def _voiced(samples: Samples) -> Bool[np.ndarray, " frames"]:
+    library = import_extra("librosa", "judges", "V/UV F1")
+    audio = resample(samples, SAMPLE_RATE, _RATE)
+    frames = {"frame_length": 1024, "hop_length": 160}
+    voiced = library.pyin(audio, fmin=50, fmax=550, sr=_RATE, resolution=0.5, **frames)[1]
+    return voiced & (library.feature.rms(y=audio, **frames)[0] > 1e-3)

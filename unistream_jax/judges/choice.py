@@ -1,0 +1,43 @@
+"""What scoring needs from a judge, and the judge that a name stands for."""
+
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float
+
+from unistream_jax.audio.timebase import Samples
+from unistream_jax.errors import UserError
+from unistream_jax.judges.hub import architectures
+from unistream_jax.judges.resemblyzer import Resemblyzer
+from unistream_jax.judges.wav2vec2 import Wav2Vec2
+from unistream_jax.judges.wavlm import WavLM
+from unistream_jax.judges.whisper import Whisper
+
+
+class Recognizer(Protocol):
+    name: str
+
+    def transcribe(self, samples: Samples, language: str = "") -> str: ...
+
+
+class SpeakerJudge(Protocol):
+    name: str
+
+    def embed(self, samples: Samples) -> Float[np.ndarray, " speaker"]: ...
+
+
+def open_recognizer(name: str) -> Recognizer:
+    kinds = architectures(name)
+    if "WhisperForConditionalGeneration" in kinds:
+        return Whisper(name)
+    if "Wav2Vec2ForCTC" in kinds:
+        return Wav2Vec2(name)
+    raise UserError(f"{name}: is neither Whisper nor a wav2vec2 CTC model")
+
+
+def open_speaker_judge(name: str) -> SpeakerJudge:
+    if name == Resemblyzer.name:
+        return Resemblyzer()
+    if "WavLMForXVector" not in architectures(name):
+        raise UserError(f"{name}: is no WavLM speaker model, such as microsoft/wavlm-base-plus-sv")
+    return WavLM(name)

@@ -1,0 +1,59 @@
+"""Dense convolutions without padding, arranged so that their gradients are fast too."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+_FEW_CHANNELS = 64
+
+
+def convolve(
+    x: Float[Array, "batch *axes inputs"],
+    kernel: Float[Array, "*taps group_inputs outputs"],
+    stride: int = 1,
+    dilation: int = 1,
+) -> Float[Array, "batch *shorter outputs"]:
+    """Over one or two axes. `stride` is along the last of them, and `dilation` along the first."""
+    groups = x.shape[-1] // kernel.shape[-2]
+    if jax.default_backend() == "cpu":
+        if groups > 1:  # XLA's own grouped gradient is 25 times slower there.
+            parts = zip(jnp.split(x, groups, -1), jnp.split(kernel, groups, -1), strict=True)
+            return jnp.concatenate([convolve(*part, stride, dilation) for part in parts], axis=-1)
+        if stride > 1 and x.shape[-1] <= _FEW_CHANNELS and (dilation == 1 or x.ndim == 4):
+            (x, kernel), stride = _strides_as_channels(x, kernel, stride), 1
+    axes = "HW"[: x.ndim - 2]
+    return jax.lax.conv_general_dilated(
+        x,
+        kernel,
+        (1,) * (len(axes) - 1) + (stride,),
+        "VALID",
+        rhs_dilation=(dilation,) + (1,) * (len(axes) - 1),
+        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        feature_group_count=groups,
+    )
+
+
+def _strides_as_channels(x: Array, kernel: Array, stride: int) -> tuple[Array, Array]:
+    """Operands that give the same result with a stride of 1."""
+    taps = kernel.shape[-3]
+    spans = -(-taps // stride)
+    length = ((x.shape[-2] - taps) // stride + spans) * stride
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, stride), (0, 0)])[..., :length, :]
+    kernel = jnp.pad(kernel, [(0, 0)] * (x.ndim - 3) + [(0, -taps % stride), (0, 0), (0, 0)])
+    return (
+        x.reshape(*x.shape[:-2], -1, stride * x.shape[-1]),
+        kernel.reshape(*kernel.shape[:-3], spans, -1, kernel.shape[-1]),
+    )
+
+
+def spread(
+    x: Float[Array, "batch time inputs"], kernel: Float[Array, "taps inputs outputs"], stride: int
+) -> Float[Array, "batch longer outputs"]:
+    """A transposed convolution, as one product and an overlap-add. It ends on a whole stride."""
+    taps, _, outputs = kernel.shape
+    spans = -(-taps // stride)
+    products = x @ kernel.swapaxes(0, 1).reshape(x.shape[-1], -1)
+    products = jnp.pad(products, ((0, 0), (0, 0), (0, -taps % stride * outputs)))
+    parts = enumerate(jnp.split(products, spans, axis=-1))
+    shifted = [jnp.pad(part, ((0, 0), (i, spans - 1 - i), (0, 0))) for i, part in parts]
+    return sum(shifted[1:], shifted[0]).reshape(len(x), -1, outputs)

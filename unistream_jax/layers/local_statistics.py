@@ -1,0 +1,40 @@
+"""Means over a sliding window. Unlike a whole clip's, they let audio go through in pieces."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+_GROUP_CHANNELS = 16
+
+
+def local_mean(
+    x: Float[Array, "batch frames width"], present: Bool[Array, "batch frames"], reach: int
+) -> Float[Array, "batch frames width"]:
+    """Over the present frames up to `reach` away, in fp32."""
+    steps = jnp.arange(x.shape[1])
+    near = (jnp.abs(steps[:, None] - steps) <= reach) & present[:, None]
+    weights = near / jnp.maximum(near.sum(axis=-1, keepdims=True), 1)
+    return jnp.matmul(weights, x.astype(jnp.float32), precision="highest")
+
+
+class LocalGroupNorm(nn.Module):
+    """GroupNorm with groups of 16 channels. `time` is a multiple of `frames`."""
+
+    reach: int
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch time width"], present: Bool[Array, "batch frames"]
+    ) -> Float[Array, "batch time width"]:
+        width = x.shape[-1]
+        groups = width // _GROUP_CHANNELS if width % _GROUP_CHANNELS == 0 else 1
+        full = x.astype(jnp.float32).reshape(*present.shape, -1, groups, width // groups)
+        mean, square = (
+            local_mean(each.mean(axis=(2, 4)), present, self.reach)[:, :, None, :, None]
+            for each in (full, full * full)
+        )
+        normed = (full - mean) * jax.lax.rsqrt(jnp.maximum(square - mean * mean, 0) + 1e-6)
+        scale = self.param("scale", nn.initializers.ones, (width,))
+        bias = self.param("bias", nn.initializers.zeros, (width,))
+        return (normed.reshape(x.shape) * scale + bias).astype(x.dtype)

@@ -1,0 +1,101 @@
+"""Flow matching and mean flow on the path z = (1 - t) x + t noise, and their one sampler.
+
+A velocity u(z, r, t) is the mean over the times r..t, so z - (t - r) u is the state at r.
+Times have a last axis of length 1, and broadcast against z.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PyTree
+
+from unistream_jax.losses.term import Term, masked_term
+from unistream_jax.schema import require_range
+
+State = Float[Array, "*batch values"]
+Time = Float[Array, "*#batch 1"]
+Velocity = Callable[[State, Time, Time], State]  # Of (z, r, t).
+MIN_TIME = 0.05
+MAX_STEPS = round(1 / MIN_TIME)
+
+
+@dataclass(frozen=True)
+class FlowTimes:
+    """t and r are the larger and the smaller of two logit-normal draws."""
+
+    mean: float = -0.4
+    spread: float = 1.0
+    instant_share: float = 0.5  # Of draws with r = t.
+    # The rest favour where a sampler of few steps goes: t = 1 and r = 0 each have this chance.
+    end_share: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_range(self, -5, 5, "mean")
+        require_range(self, 0, 5, "spread")
+        require_range(self, 0, 1, "instant_share", "end_share")
+
+    def __call__(self, normal: Float[Array, "*batch 5"]) -> tuple[Time, Time]:
+        """(r, t), from standard normal draws."""
+        pair = jnp.sort(jax.nn.sigmoid(self.mean + self.spread * normal[..., :2]))
+        instant, from_noise, to_data = jnp.split(jax.scipy.special.ndtr(normal[..., 2:]), 3, -1)
+        t = jnp.where(from_noise < self.end_share, 1, pair[..., 1:])
+        r = jnp.where(to_data < self.end_share, 0, pair[..., :1])
+        return jnp.where(instant < self.instant_share, t, r), t
+
+
+def on_path(clean: State, noise: State, t: Time) -> State:
+    return (1 - t) * clean + t * noise
+
+
+def towards(clean: State, z: State, t: Time) -> State:
+    """The velocity that a prediction of the clean data stands for."""
+    return (z - clean.astype(jnp.float32)) / jnp.maximum(t, MIN_TIME)
+
+
+def flow_matching_loss(u: State, target: State, mask: Bool[Array, "*batch"]) -> Term:
+    """Each squared error d is weighted by a constant (d + 0.001)^-0.5, which tames outliers."""
+    error = jnp.mean(jnp.square(u - jax.lax.stop_gradient(target)), axis=-1)
+    return masked_term(error * jax.lax.rsqrt(jax.lax.stop_gradient(error) + 1e-3), mask)
+
+
+def mean_flow_target(
+    velocity: Velocity, z: State, v: State, r: Time, t: Time
+) -> tuple[State, State]:
+    """u, and v - (t - r) du/dt, where `v` is the instantaneous velocity at (z, t)."""
+    u, slope = jax.jvp(lambda z, t: velocity(z, r, t), (z, t), (v, jnp.ones_like(t)))
+    return u, v - (t - r) * slope
+
+
+def mean_flow_loss(
+    velocity: Velocity, z: State, v: State, r: Time, t: Time, mask: Bool[Array, "*batch"]
+) -> Term:
+    return flow_matching_loss(*mean_flow_target(velocity, z, v, r, t), mask)
+
+
+def sampling_times(steps: int) -> tuple[Float[np.ndarray, " steps"], Float[np.ndarray, " steps"]]:
+    """Each step's r and t."""
+    grid = np.linspace(1, 0, steps + 1, dtype=np.float32)
+    return grid[1:], grid[:-1]
+
+
+def sample(
+    evaluate: Callable[[State, Array, Array, PyTree], tuple[State, State, PyTree]],
+    noise: State,
+    steps: int,
+    states: PyTree = None,
+) -> tuple[State, PyTree]:
+    """Equal steps from t = 1 to 0. With an instantaneous velocity, this is Euler's method.
+
+    `evaluate(z, r, t, state)` gives (z, u, state), where `states` has an entry for each step.
+    A streaming network that looks ahead gives the earlier z that its u belongs to.
+    """
+
+    def step(z: State, inputs: PyTree) -> tuple[State, PyTree]:
+        r, t, state = inputs
+        z, u, state = evaluate(z, r, t, state)
+        return z - (t - r) * u, state
+
+    return jax.lax.scan(step, noise, (*sampling_times(steps), states))

@@ -1,0 +1,1 @@
+"""CycleCodec: content codes and a speaker vector, kept apart by swapping speakers and back."""

@@ -1,0 +1,1 @@
+"""FlashTTS: stacked tracks, multi-token prediction and a mean-flow decoder."""

@@ -1,0 +1,1 @@
+"""FlashTTS's stages."""

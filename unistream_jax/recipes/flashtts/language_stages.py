@@ -1,0 +1,191 @@
+"""Stage 1 trains the language model, and stage 2 its draft heads."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+
+from unistream_jax.data.shards import DataSet
+from unistream_jax.data.share import Share
+from unistream_jax.data.speech_tokens import TokenSplit
+from unistream_jax.data.tracks import TrackLayout, Tracks, TrackSource
+from unistream_jax.errors import UserError
+from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.layers.transformer import TransformerConfig
+from unistream_jax.models.flashtts.language_model import (
+    DraftHeads,
+    DraftHeadsConfig,
+    TrackModel,
+    TrackModelConfig,
+)
+from unistream_jax.models.flashtts.objectives import DraftObjective, TrackObjective
+from unistream_jax.models.language_model import LanguageModelConfig
+from unistream_jax.models.unistream.model import cast_for_inference
+from unistream_jax.progress import say
+from unistream_jax.recipes.experiment import Rehearsal, Run
+from unistream_jax.recipes.flashtts.tokens_stage import tokens_stage
+from unistream_jax.recipes.model_stage import ModelStage
+from unistream_jax.schema import require_positive, require_range
+from unistream_jax.text.segments import spaced
+from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.train.loop import Feed
+from unistream_jax.train.state import Learner
+from unistream_jax.weights.model_folder import ModelFolder
+
+_OPEN_LANGUAGE_SHARE = 0.1  # These utterances teach the model to speak with no language given.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TrackStage(ModelStage):
+    tokens: str = "tokens"
+    row_length: int
+
+    def model_of(self, start: ModelFolder) -> TrackModel:
+        assert start.config.flashtts is not None
+        dtype = compute_dtype(self.training.precision)
+        return TrackModel(start.config.flashtts, dtype, self.training.execution)
+
+    def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
+        layout, seed = self.model_of(start).config.layout, run.experiment.seed
+        sources = {
+            name: TrackSource(split, layout, start.text, self.row_length, seed)
+            for name, split in DataSet(run.output(self.tokens)).splits.items()
+        }
+        rejected = ", ".join(f"{n} ({why})" for why, n in sources["train"].rejections.most_common())
+        if not sources["train"].usable:
+            raise UserError(f"{self.name}: no example is left; rejected {rejected}")
+        say(f"{self.name}: {len(sources['train'].usable)} examples; rejected {rejected or 'none'}")
+
+        def batch(source: TrackSource, key: tuple[int, ...]) -> Tracks:
+            order = grain.MapDataset.range(len(source)).shuffle(seed + key[1] % 1000).repeat()
+            rows = [
+                source.row(
+                    order[key[-1] * self.rows + row],
+                    np.random.default_rng([*key, row]),
+                    _OPEN_LANGUAGE_SHARE,
+                )
+                for row in share.of(self.rows)
+            ]
+            return jax.tree.map(lambda *parts: np.stack(parts), *rows)
+
+        return self.drawn(run, {name: s for name, s in sources.items() if len(s)}, batch)
+
+    def blank_batch(self, start: ModelFolder) -> Tracks:
+        features = self.model_of(start).config.layout.speaker_features
+        empty = Tracks.empty(self.rows, self.row_length, speaker=features)
+        return empty._replace(segments=empty.segments + 1)
+
+
+def _matrix_values(start: ModelFolder, *prefixes: str) -> int:
+    shapes = start.config.shapes().items()
+    return sum(math.prod(shape) for name, shape in shapes if name.startswith(prefixes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageStage(_TrackStage):
+    """The transformer is the architecture `model`, or the text model of the stage `backbone`."""
+
+    name: str = "language_model"
+    model: TransformerConfig | None = None
+    backbone: str | None = None
+    text_tokens: int = 1024  # At most, for the text tokenizer that `model` gets.
+    languages: tuple[str, ...] = ("en",)
+    language_track: bool = True
+    max_text_tokens: int = 128
+    name_words: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rows", "row_length", "text_tokens")
+        TrackLayout(languages=self.languages, max_text_tokens=self.max_text_tokens)
+        if bool(self.model) == bool(self.backbone):
+            raise UserError("takes either `model` or `backbone`")
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.tokens, *([self.backbone] if self.backbone else []))
+
+    def starting_point(self, run: Run) -> ModelFolder:
+        tokens = tokens_stage(run, self.tokens)
+        layout = TrackLayout(*tokens.sizes(run), self.languages, self.max_text_tokens)
+        language, weights, text = self._text_model(run)
+        network = TrackModelConfig(
+            language.backbone, layout, self.language_track, vocabulary=language.vocabulary
+        )
+        voice = np.zeros(layout.speaker_features)
+        if not isinstance(run, Rehearsal):
+            split = TokenSplit(DataSet(run.output(self.tokens))["train"])
+            voice = split.voice(0, np.random.default_rng(0))
+        maker = tokens.maker(run)
+        config = replace(maker.config, flashtts=network, default_speaker=tuple(voice.tolist()))
+        return ModelFolder(config, maker.params | {"flashtts": weights}, text)
+
+    def _text_model(self, run: Run) -> tuple[LanguageModelConfig, dict[str, Any], TextTokenizer]:
+        if self.model:
+            text = TextTokenizer.of_size(self.text_tokens)
+            if not isinstance(run, Rehearsal):
+                labels = DataSet(run.output(self.tokens))["train"].labels
+                words = [word for label in labels for word in spaced(label.text).split()]
+                text = TextTokenizer.train(words, self.text_tokens)
+            return LanguageModelConfig(self.model, vocabulary=text.size), {}, text
+        folder = run.model(str(self.backbone))
+        if folder.config.language_model is None:
+            raise UserError(f"{self.name}: the backbone '{self.backbone}' is no text model")
+        weights = {n: x for n, x in folder.params["language_model"].items() if n != "lm_head"}
+        return folder.config.language_model, weights, folder.text
+
+    def learner(self, run: Run, start: ModelFolder) -> Learner:
+        objective = TrackObjective(self.model_of(start), self.name_words)
+        flops = 6.0 * _matrix_values(start, "flashtts/backbone/", "flashtts/speech_lm_head")
+        return Learner(
+            objective.init,
+            objective,
+            {"speech_errors": 0.0},
+            warm_start={"flashtts": start.params["flashtts"]},
+            work=functools.partial(Tracks.work, flops_per_token=flops),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftStage(_TrackStage):
+    """Each head learns the data's tokens, and the backbone's distribution by `kl_share`."""
+
+    name: str = "heads"
+    start: str = "language_model"
+    heads: int = 3
+    kl_share: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rows", "row_length", "heads")
+        require_range(self, 0, 1, "kl_share")
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.tokens, self.start)
+
+    def starting_point(self, run: Run) -> ModelFolder:
+        start = run.model(self.start)
+        if start.config.flashtts is None:
+            raise UserError(f"{self.name}: '{self.start}' holds no FlashTTS language model")
+        backbone = start.config.flashtts.backbone
+        heads = DraftHeadsConfig(self.heads, backbone.width, backbone.hidden)
+        return replace(start, config=replace(start.config, draft_heads=heads))
+
+    def learner(self, run: Run, start: ModelFolder) -> Learner:
+        model, heads = self.model_of(start), start.config.draft_heads
+        assert heads is not None
+        shares = {"ce": 1 - self.kl_share, "kl": self.kl_share, "overlap": 0.0}
+        flops = 2.0 * _matrix_values(start, "flashtts/backbone/") + 6.0 * _matrix_values(
+            start, "draft_heads/"
+        )
+        flops += (2.0 + 4 * self.heads) * _matrix_values(start, "flashtts/speech_lm_head")
+        return Learner(
+            lambda key: {"draft_heads": heads.init_params(key)},
+            DraftObjective(model, DraftHeads(heads)),
+            {f"{term}_{k + 1}": x for term, x in shares.items() for k in range(self.heads)},
+            constants=cast_for_inference(start.params["flashtts"], model.dtype),
+            work=functools.partial(Tracks.work, flops_per_token=flops),
+        )

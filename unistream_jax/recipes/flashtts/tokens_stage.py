@@ -1,0 +1,154 @@
+"""Gives each utterance its speech tokens and speaker vector, once."""
+
+import itertools
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from unistream_jax.audio.mel import HOP, MEL_BINS, compress
+from unistream_jax.data.augment import Augmentation, Mel
+from unistream_jax.data.labels import Label
+from unistream_jax.data.shards import Split, write_data_set
+from unistream_jax.data.speech_tokens import MELS_PER_TOKEN, token_columns
+from unistream_jax.data.spelled_mels import centred_clip
+from unistream_jax.errors import UserError, first_line
+from unistream_jax.models.flashtts.semantic_tokenizer import SemanticTokenizer
+from unistream_jax.progress import tracked
+from unistream_jax.recipes.experiment import DataStage, Run
+from unistream_jax.schema import require_positive
+from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+
+_OUTSIDE_CODES, _OUTSIDE_FEATURES = 6561, 192
+_SLACK_TOKENS = 3  # Tokenizers differ in how they treat a clip's ends.
+_BATCH_TOKENS, _SHORTEST_BUCKET, _GROUP = 4096, 64, 512
+
+View = tuple[Label, Mel]
+Coded = tuple[Int[np.ndarray, " tokens"], Float[np.ndarray, " speaker"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokensStage(DataStage):
+    """By the stage `tokenizer`; or read from `<outside>/<utterance id>.npz`, made elsewhere.
+
+    It stores `views` augmented copies of each training utterance, and validation as it is.
+    """
+
+    name: str = "tokens"
+    tokenizer: str | None = "tokenizer"
+    outside: str = ""
+    views: int = 1
+    augmentation: Augmentation = Augmentation()
+    keep_mel: bool = True  # Only the token-to-mel network needs it.
+    output = "data"
+
+    def __post_init__(self) -> None:
+        require_positive(self, "views")
+        if bool(self.tokenizer) == bool(self.outside):
+            raise UserError("takes either `tokenizer` or `outside`")
+        if self.outside and (self.views, self.augmentation) != (1, Augmentation()):
+            raise UserError("tokens made elsewhere cannot be augmented")
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.tokenizer,) if self.tokenizer else ()
+
+    def maker(self, run: Run) -> ModelFolder:
+        """The networks that make these tokens; none for outside ones."""
+        model = run.model(self.tokenizer) if self.tokenizer else ModelFolder(ModelConfig(), {})
+        if self.tokenizer and model.config.semantic_tokenizer is None:
+            raise UserError(f"{self.name}: '{self.tokenizer}' has no semantic tokenizer")
+        return model
+
+    def sizes(self, run: Run) -> tuple[int, int]:
+        """How many codes there are, and how many values in a speaker vector."""
+        config = self.maker(run).config.semantic_tokenizer
+        return (
+            (config.codes, config.speaker.features)
+            if config
+            else (_OUTSIDE_CODES, _OUTSIDE_FEATURES)
+        )
+
+    def run(self, run: Run) -> None:
+        data = run.data(self)
+        code = _Coder(self.maker(run)) if self.tokenizer else self._read_outside
+        splits = [data["train"], *([data["validation"]] if "validation" in data.splits else [])]
+        with write_data_set(run.output(self.name)) as writer:
+            for split in splits:
+                indices = tracked(range(len(split)), self.name, len(split))
+                views = (v for i in indices for v in self._views(split, i, run.experiment.seed))
+                while group := list(itertools.islice(views, _GROUP)):
+                    for (label, mel), coded in zip(group, code(group), strict=True):
+                        columns = token_columns(*coded, mel if self.keep_mel else None)
+                        writer.add(split.name, label, **columns)
+
+    def _views(self, split: Split, index: int, seed: int) -> Iterator[View]:
+        clip, rng = centred_clip(split, index), np.random.default_rng([seed, index])
+        augments = split.name == "train" and self.augmentation != Augmentation()
+        for view in (
+            (self.augmentation(clip, rng) for _ in range(self.views)) if augments else [clip]
+        ):
+            mel = np.pad(compress(view.mel), ((0, -len(view.mel) % MELS_PER_TOKEN), (0, 0)))
+            yield replace(split.labels[index], samples=len(mel) * HOP, words=view.words), mel
+
+    def _read_outside(self, views: list[View]) -> list[Coded]:
+        folder = Path(self.outside)
+        return [_read_npz(folder, label.id, len(mel) // MELS_PER_TOKEN) for label, mel in views]
+
+
+def _read_npz(folder: Path, identifier: str, count: int) -> Coded:
+    path = folder / f"{identifier.lstrip('/')}.npz"
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            tokens, speaker = arrays["tokens"].ravel(), arrays["speaker"].ravel()
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path}: needs the arrays `tokens` and `speaker` ({first_line(error)})"
+        ) from None
+    if not len(tokens) or abs(len(tokens) - count) > _SLACK_TOKENS:
+        raise UserError(f"{path}: has {len(tokens)} tokens; at 25 a second the audio needs {count}")
+    if tokens.dtype.kind not in "iu" or not 0 <= tokens.min() <= tokens.max() < _OUTSIDE_CODES:
+        raise UserError(f"{path}: tokens must be integers in 0..{_OUTSIDE_CODES - 1}")
+    if (
+        speaker.dtype.kind != "f"
+        or len(speaker) != _OUTSIDE_FEATURES
+        or not np.isfinite(speaker).all()
+    ):
+        raise UserError(f"{path}: speaker must be {_OUTSIDE_FEATURES} finite floats")
+    return np.pad(tokens, (0, _SLACK_TOKENS), "edge")[:count], speaker
+
+
+class _Coder:
+    """Batches clips of like length. Each power of 2 compiles once."""
+
+    def __init__(self, model: ModelFolder) -> None:
+        assert model.config.semantic_tokenizer is not None
+        tokenizer = SemanticTokenizer(model.config.semantic_tokenizer)
+        self._params = jax.device_put(jax.tree.map(np.asarray, model.params["semantic_tokenizer"]))
+        self._run = jax.jit(lambda params, log_mel: tokenizer.with_params(params)(log_mel))
+
+    def __call__(self, views: list[View]) -> list[Coded]:
+        counts = [len(mel) // MELS_PER_TOKEN for _, mel in views]
+        buckets = [max(_SHORTEST_BUCKET, 1 << (count - 1).bit_length()) for count in counts]
+        coded: dict[int, Coded] = {}
+        for bucket in set(buckets):
+            members, rows = np.flatnonzero(np.equal(buckets, bucket)), -(-_BATCH_TOKENS // bucket)
+            for chosen in np.split(members, range(rows, len(members), rows)):
+                batch = np.zeros((rows, bucket * MELS_PER_TOKEN, MEL_BINS), np.float32)
+                for row, index in enumerate(chosen):
+                    batch[row, : len(views[index][1])] = views[index][1]
+                tokens, speakers = jax.device_get(self._run(self._params, batch))
+                coded |= {
+                    i: (tokens[row, : counts[i]], speakers[row]) for row, i in enumerate(chosen)
+                }
+        return [coded[index] for index in range(len(views))]
+
+
+def tokens_stage(run: Run, name: str) -> TokensStage:
+    if not isinstance(stage := run.experiment[name], TokensStage):
+        raise UserError(f"the stage '{name}' makes no speech tokens")
+    return stage

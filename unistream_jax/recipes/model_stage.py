@@ -1,0 +1,100 @@
+"""A training stage that adds networks to a model folder, or trains some of those in it."""
+
+import abc
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self, TypeVar
+
+import grain
+import jax
+from jaxtyping import PyTree
+
+from unistream_jax.data.shards import DataSet, Split
+from unistream_jax.data.share import Share
+from unistream_jax.locations import is_remote
+from unistream_jax.recipes.experiment import Run, TrainingStage
+from unistream_jax.schema import require_positive
+from unistream_jax.train import hosts
+from unistream_jax.train.loop import Feed, train
+from unistream_jax.train.state import Learner
+from unistream_jax.train.trainer import Trainer
+from unistream_jax.weights.model_folder import ModelFolder
+
+T = TypeVar("T")
+_REMOTE_READERS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStage(TrainingStage):
+    """The learner's parameters are keyed by network, like a model folder's."""
+
+    rows: int  # Per step, over all devices.
+    loss_weights: dict[str, float] = field(default_factory=dict)  # Each replaces a default.
+    output: ClassVar[str] = "model"
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rows")
+
+    @abc.abstractmethod
+    def starting_point(self, run: Run) -> ModelFolder:
+        """This stage's config, with the weights that exist before it."""
+
+    @abc.abstractmethod
+    def learner(self, run: Run, start: ModelFolder) -> Learner: ...
+
+    @abc.abstractmethod
+    def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed: ...
+
+    @abc.abstractmethod
+    def blank_batch(self, start: ModelFolder) -> PyTree:
+        """A batch of the right shapes, made without data."""
+
+    @staticmethod
+    def training_splits(data: DataSet) -> dict[str, Split]:
+        held_out = {"validation": data["validation"]} if "validation" in data.splits else {}
+        return {"train": data["train"], **held_out}
+
+    def drawn(
+        self, run: Run, sources: Mapping[str, T], batch: Callable[[T, tuple[int, ...]], PyTree]
+    ) -> Feed:
+        """From a source for each split. A batch's key is (seed, this stage's own number, step)."""
+        stream = run.experiment.seed, zlib.crc32(self.name.encode())
+        steps = grain.MapDataset.range(2**31)
+        count = self.validation_batches if "validation" in sources else 0
+        return Feed(
+            steps.map(lambda step: batch(sources["train"], (*stream, step))),
+            [batch(sources["validation"], (stream[0], 0, step)) for step in range(count)],
+            readers=_REMOTE_READERS if is_remote(run.workdir) else 1,
+        )
+
+    @property
+    def batch_rows(self) -> dict[str, int]:
+        return {"rows": self.rows}
+
+    def with_more_rows(self, factor: int) -> Self:
+        return replace(self, rows=factor * self.rows)
+
+    def run(self, run: Run) -> None:
+        start = self.starting_point(run)
+        trainer = self._trainer(run, start, None)
+        state = train(trainer, self.feed(run, start, trainer.share), run.folder(self.name))
+        kept = {name: x for name, x in state.params.items() if name in start.config.networks}
+        trained = replace(start, params=start.params | hosts.gather(kept))
+        hosts.on_leader(lambda: trained.save(run.output(self.name)))
+
+    def outline(self, run: Run) -> ModelFolder:
+        start = self.starting_point(run)
+        return ModelFolder.outline(start.config, start.text)
+
+    def rehearsal(self, run: Run, devices: Sequence[jax.Device] | int) -> tuple[Trainer, PyTree]:
+        start = self.starting_point(run)
+        return self._trainer(run, start, devices), self.blank_batch(start)
+
+    def _trainer(
+        self, run: Run, start: ModelFolder, devices: Sequence[jax.Device] | int | None
+    ) -> Trainer:
+        learner = self.learner(run, start)
+        learner = replace(learner, loss_weights={**learner.loss_weights, **self.loss_weights})
+        parallelism, seed = run.experiment.parallelism, run.experiment.seed
+        return Trainer(learner, self.training, parallelism, seed, devices)

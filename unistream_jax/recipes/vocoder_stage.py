@@ -1,0 +1,65 @@
+"""Trains a vocoder, for FlashTTS, the `spectral` tokenizer or the log-mel codec."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unistream_jax.audio.mel import HOP, MEL_RATE
+from unistream_jax.data.share import Share
+from unistream_jax.data.speaker_crops import SpeakerSampler
+from unistream_jax.errors import UserError
+from unistream_jax.layers.normed_conv import SINGULAR
+from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.losses.work import Work
+from unistream_jax.models.adversarial import GAN_WEIGHTS, Critic
+from unistream_jax.models.discriminators import WaveformDiscriminators
+from unistream_jax.models.vocoder import Vocoder, VocoderConfig, VocoderObjective
+from unistream_jax.recipes.experiment import DataStage, Run
+from unistream_jax.recipes.model_stage import ModelStage
+from unistream_jax.schema import require_range
+from unistream_jax.train.loop import Feed
+from unistream_jax.train.state import Learner
+from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocoderStage(DataStage, ModelStage):
+    """List it in an export's `parts`, and that model no longer needs phase reconstruction."""
+
+    name: str = "vocoder"
+    model: VocoderConfig = VocoderConfig()
+    discriminators: WaveformDiscriminators = WaveformDiscriminators()
+    rows: int = 16
+    crop_frames: int = 50
+
+    def __post_init__(self) -> None:
+        require_range(self, 8, 1024, "crop_frames")
+        if self.rows < 2 or self.rows % 2:
+            raise UserError(f"rows must be even and at least 2, not {self.rows}")
+
+    def starting_point(self, run: Run) -> ModelFolder:
+        return ModelFolder(ModelConfig(vocoder=self.model, discriminators=self.discriminators), {})
+
+    def learner(self, run: Run, start: ModelFolder) -> Learner:
+        dtype = compute_dtype(self.training.precision)
+        return Learner(
+            start.config.init_params,
+            VocoderObjective(Vocoder(self.model, dtype), Critic(self.discriminators, dtype)),
+            GAN_WEIGHTS,
+            frozen=lambda name: name.endswith(SINGULAR),
+            work=lambda crops: Work(len(crops) * self.crop_frames / MEL_RATE),
+        )
+
+    def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
+        def batch(sampler: SpeakerSampler, key: tuple[int, ...]) -> np.ndarray:
+            speech = sampler.batch(self.rows, key, share).speech
+            return speech.reshape(len(speech), -1)
+
+        splits = self.training_splits(run.data(self))
+        samplers = {
+            n: SpeakerSampler(s, self.crop_frames + 2, on_mel=False) for n, s in splits.items()
+        }
+        return self.drawn(run, samplers, batch)
+
+    def blank_batch(self, start: ModelFolder) -> np.ndarray:
+        return np.zeros((self.rows, (self.crop_frames + 2) * HOP), np.float32)
