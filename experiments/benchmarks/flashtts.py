@@ -56,7 +56,7 @@ def random_model(options: argparse.Namespace) -> FlashTts:
     class FixedAcceptance(TokenStep):
         def verify(self, drafts: Drafts, chances: Any, logits: Any, key: Any) -> Verdict:
             stands = jax.random.uniform(key, (self.heads,)) < options.acceptance
-            accepted = jnp.minimum(jnp.cumprod(stands.astype(int)).sum(), drafts.count)
+            accepted = jnp.minimum(jnp.cumprod(stands.astype(int)).sum(), drafts.made)
             return super().verify(drafts, chances, logits, key)._replace(accepted=accepted)
 
     model = FlashTts(ModelFolder(config, params, text))

@@ -74,6 +74,8 @@ def test_a_stage_that_couples_rows_refuses_to_split_them():
         Trainer(learner, replace(gan_training(9), accumulation=2))
     with pytest.raises(UserError, match="neither accumulation nor pmap"):
         Trainer(learner, gan_training(9), Parallelism(pmap=True))
+    with pytest.raises(UserError, match="needs a `Gan` as its objective"):
+        Trainer(replace(learner, objective=OBJECTIVE.__call__), gan_training(9))
 
 
 @pytest.mark.parametrize("config", [codecs.MEL, codecs.WAVEFORM], ids=["mel", "waveform"])

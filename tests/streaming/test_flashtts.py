@@ -77,7 +77,7 @@ def openings(heads, verification="exact"):
     def opening(seed):
         progress = step.advance(params, step.start(params, VOICE, seed, 0), text, 4).progress
         return jax.numpy.where(
-            np.arange(1, 4) < progress.count, progress.tokens[1:4], 4
+            np.arange(1, 4) < progress.length, progress.tokens[1:4], 4
         ) @ np.array([25, 5, 1])
 
     seeds = np.arange(3000, dtype=np.uint32) + 3000 * heads

@@ -34,12 +34,13 @@ class Augmentation:
     low_pass: float = 0.0  # The chance of losing the top of the band, as at a lower sample rate.
     masks: int = 0  # This many bands and moments are blurred out.
     reorder: float = 0.0  # The chance that the words are shuffled.
+    early_cut_seconds: float = 0.0  # Words are cut apart this much before their times.
     pause: float = 0.0  # The chance of a pause at each word boundary.
     speechless: float = 0.0  # The chance that only the background is left.
     jitter_seconds: float = 0.0  # Up to this much error in each word's end.
 
     def __post_init__(self) -> None:
-        require_range(self, 0, 0.5, "tempo", "warp", "jitter_seconds")
+        require_range(self, 0, 0.5, "tempo", "warp", "jitter_seconds", "early_cut_seconds")
         require_range(self, 0, 1, "noise", "low_pass", "reorder", "pause", "speechless")
         require_range(self, 0, 100, "gain_db", "colour_db", "masks")
 
@@ -69,7 +70,8 @@ class Augmentation:
         middles = [(a.end + b.start) / 2 for a, b in itertools.pairwise(words)]
         # A mel frame looks back, so a sound shows about one frame late.
         times = (words[0].start, *middles, words[-1].end)
-        cuts = [min(round(time * MEL_RATE) + 1, len(mel)) for time in times]
+        early = (max(time - self.early_cut_seconds, 0) for time in times)
+        cuts = [min(round(time * MEL_RATE) + 1, len(mel)) for time in early]
         order = np.arange(len(words))
         if rng.random() < self.reorder:
             # The last word is drawn out and falls in pitch, so it stays last.

@@ -25,7 +25,7 @@ def evaluate_codec(
     limit: int | None = None,
 ) -> dict[str, Any]:
     """A score is the mean over the clips that have it; `unscored` counts the others."""
-    indices, listener = chosen(split, limit), judge and Listener(judge)
+    indices, listener = chosen(split, limit), Listener(judge) if judge else None
     items: list[dict[str, Any]] = []
     counts, busy = np.zeros(model.config.codes, int), 0.0
     for index in tracked(indices, "eval codec", len(indices)):

@@ -33,7 +33,7 @@ def evaluate_conversion(
     """
     if not 1 <= rounds <= _MAX_ROUNDS:
         raise UserError(f"rounds must lie in 1..{_MAX_ROUNDS}, not {rounds}")
-    indices, listener = chosen(split, limit), judge and Listener(judge)
+    indices, listener = chosen(split, limit), Listener(judge) if judge else None
     pairs = zip(indices, choose_prompts(split, indices, seed), strict=True)
     items: list[dict[str, Any]] = []
     for index, (_, other) in tracked(pairs, "eval conversion", len(indices)):
@@ -68,7 +68,9 @@ def evaluate_conversion(
 
 
 def _summary(items: list[dict[str, Any]], number: int, listener: Listener | None) -> dict[str, Any]:
-    outputs = [item["rounds"][number] if item["rounds"] else {} for item in items]
+    outputs: list[dict[str, Any]] = [
+        item["rounds"][number] if item["rounds"] else {} for item in items
+    ]
     result: dict[str, Any] = (
         listener.rates([o.get("heard", "") for o in outputs]) if listener else {}
     )

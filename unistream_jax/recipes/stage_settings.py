@@ -30,6 +30,8 @@ def _with_later_settings(header: Header) -> Header:
         elif last == "clip_norm":
             later = {"decay": "cosine", "final_share": 0.01, "betas": [0.9, 0.95]}
             settings |= {f"{parent}.{key}": x for key, x in later.items()}
+        elif last == "jitter_seconds":
+            settings[f"{parent}.early_cut_seconds"] = 0.0
         elif last == "data":
             settings[f"{parent}.corpus"] = ""
         elif last == "sources":

@@ -1,5 +1,6 @@
 """Uni-Stream's stage 3: distils the guided diffusion head into a mean-flow student."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import jax
@@ -77,27 +78,23 @@ class StudentStage(ModelStage):
         )
 
     def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
-        task, (markers, text), seed = self._task(start), self._lexicon(start), run.experiment.seed
-        streams = {}
-        for split in ("train", "validation"):
-            found = [
-                (rows, source.repeats)
-                for source in self.sources
-                if split in (data := DataSet(run.output(source.latents))).splits
-                and len(
-                    rows := BranchSource(data[split], task, text, markers, seed, 0, source.hours)
-                )
-            ]
-            if found:
-                streams[split] = training_stream(*zip(*found, strict=True), self.rows, seed, share)  # type: ignore[call-arg]
-        if "train" not in streams:
-            raise UserError(
-                f"{self.name}: no utterance with word times fits a row of {self.row_length}"
-            )
+        task, lexicon, seed = self._task(start), self._lexicon(start), run.experiment.seed
+        found: dict[str, dict[BranchSource, float]] = defaultdict(dict)
+        for source in self.sources:
+            for name, split in DataSet(run.output(source.latents)).splits.items():
+                rows = BranchSource(split, task, start.text, lexicon.markers, seed, 0, source.hours)
+                if len(rows):
+                    found[name][rows] = source.repeats
+        if "train" not in found:
+            raise UserError(f"{self.name}: no utterance with word times fits a row")
+        streams = {
+            name: training_stream([*repeats], [*repeats.values()], self.rows, seed, share)
+            for name, repeats in found.items()
+        }
         return self.drawn(run, streams, lambda stream, key: stream[key[-1]])
 
     def blank_batch(self, start: ModelFolder) -> Rows:
-        rows = typical_batch(self._task(start), Lexicon(*self._lexicon(start)))
+        rows = typical_batch(self._task(start), self._lexicon(start))
         return jax.tree.map(lambda x: np.stack([x] * 3, axis=1), rows)
 
     def _task(self, start: ModelFolder) -> TtsTask:
@@ -110,6 +107,6 @@ class StudentStage(ModelStage):
             without_voice_and_text=0,
         )
 
-    def _lexicon(self, start: ModelFolder) -> tuple:
+    def _lexicon(self, start: ModelFolder) -> Lexicon:
         assert start.config.unistream is not None
-        return start.config.unistream.markers, start.text
+        return Lexicon(start.config.unistream.markers, start.text)

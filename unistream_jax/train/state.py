@@ -9,6 +9,7 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from unistream_jax.errors import UserError
 from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term
 from unistream_jax.losses.work import Work
@@ -65,6 +66,10 @@ def initial_state(
     zero = jnp.zeros((), jnp.int32)
     if isinstance(learner.objective, Gan):
         moments = tuple(map(optimizer.init, sides(trainable)))
+    elif sides(trainable)[1]:  # They would learn to agree with the generator.
+        raise UserError(
+            "a stage with discriminators needs a `Gan` as its objective; subclass its own"
+        )
     else:
         moments = optimizer.init(trainable)
     return TrainState(zero, trainable, frozen, moments, zero, zero)

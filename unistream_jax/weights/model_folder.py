@@ -123,7 +123,8 @@ class ModelFolder:
             FORMAT.write_header(scratch, asdict(self.config) | {"words": words and sorted(words)})
 
     def without(self, *networks: str) -> Self:
-        config = replace(self.config, **dict.fromkeys(networks))
+        absent: dict[str, Any] = dict.fromkeys(networks)
+        config = replace(self.config, **absent)
         params = {name: part for name, part in self.params.items() if name not in networks}
         return replace(self, config=config, params=params)
 

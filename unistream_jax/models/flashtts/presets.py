@@ -22,9 +22,9 @@ def _speaker(layers: int, width: int) -> AggregatorConfig:
 PRESETS = {
     "0.5b": Preset(SemanticConfig(), TransformerConfig(24, 896, 14, 2, 4864), TokenToMelConfig()),
     "small": Preset(
-        SemanticConfig(128, 3, 5, _speaker(1, 48), voice_tokens=150),
+        SemanticConfig(128, 3, 6, _speaker(1, 48), voice_tokens=150),
         TransformerConfig(4, 128, 4, 2, 256, rope_base=1e3, unroll=True),
-        TokenToMelConfig(4, 128, 4, 32, 256, 64, 32, (1, 3), frames_per_position=3),
+        TokenToMelConfig(4, 128, 4, 32, 256, 128, 32, (1, 3), frames_per_position=3),
     ),
     "toy": Preset(
         SemanticConfig(32, 1, 3, _speaker(1, 16), voice_tokens=50),

@@ -19,45 +19,50 @@ from unistream_jax.train.config import Training
 
 def small_flashtts() -> Experiment:
     """The language model reads each utterance in many word orders, or it learns them by heart."""
-    preset, shuffled = PRESETS["small"], Augmentation(delay=True, reorder=0.8)
-    times = FlowTimes(mean=0.4, end_share=0.25)
-    return Experiment(
-        (
-            PiperCorpusStage(),
-            SemanticTokenizerStage(
-                model=preset.tokenizer, rows=8, row_tokens=150, training=muon(800)
-            ),
-            TokensStage(views=3, augmentation=Augmentation(delay=True, reorder=0.4)),
-            TokensStage(name="shuffled", views=24, augmentation=shuffled, keep_mel=False),
-            LanguageStage(
-                tokens="shuffled",
-                model=preset.backbone,
-                max_text_tokens=12,
-                name_words=True,
-                rows=8,
-                row_length=256,
-                training=muon(2000, 1e-2),
-            ),
-            DraftStage(tokens="shuffled", rows=4, row_length=256, kl_share=1.0, training=muon(500)),
-            FlowStage(
-                name="teacher",
-                model=replace(preset.token_to_mel, guidance=1.3),
-                rows=32,
-                row_blocks=5,
-                times=times,
-                training=muon(1500),
-            ),
-            FlowStage(
-                name="student",
-                teacher="teacher",
-                rows=16,
-                row_blocks=5,
-                times=times,
-                training=muon(500, 1e-3),
-            ),
-            FlashExportStage(sampling=TokenSampling(repeat_window=0)),
-        )
+    preset, times = PRESETS["small"], FlowTimes(mean=1.2, end_share=0.4)
+    # Piper's times are about 50 ms late, and a cut there would leave a word's onset behind.
+    shuffled = Augmentation(delay=True, reorder=0.7, early_cut_seconds=0.06)
+    teacher = FlowStage(
+        name="teacher",
+        model=replace(preset.token_to_mel, guidance=1.3),
+        rows=32,
+        row_blocks=5,
+        times=times,
+        training=muon(2200),
     )
+    stages = (
+        PiperCorpusStage(),
+        SemanticTokenizerStage(
+            model=preset.tokenizer,
+            rows=8,
+            row_tokens=150,
+            loss_weights={"ctc": 1.5},
+            training=muon(1200),
+        ),
+        TokensStage(views=4, augmentation=Augmentation(delay=True)),
+        teacher,
+        replace(
+            teacher,
+            name="student",
+            model=None,
+            teacher="teacher",
+            rows=16,
+            training=muon(500, 1e-3),
+        ),
+        TokensStage(name="shuffled", views=24, augmentation=shuffled, keep_mel=False),
+        LanguageStage(
+            tokens="shuffled",
+            model=preset.backbone,
+            max_text_tokens=12,
+            name_words=True,
+            rows=8,
+            row_length=256,
+            training=muon(2000, 1e-2),
+        ),
+        DraftStage(tokens="shuffled", rows=4, row_length=256, kl_share=1.0, training=muon(500)),
+        FlashExportStage(sampling=TokenSampling(temperature=0.7, repeat_window=0, noise=0.0)),
+    )
+    return Experiment(stages)
 
 
 def toy_flashtts() -> Experiment:

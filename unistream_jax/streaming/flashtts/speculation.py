@@ -34,11 +34,11 @@ def draw(chances: Float[Array, " codes"], key: PRNGKeyArray) -> Int[Array, ""]:
 
 
 class Drafts(NamedTuple):
-    """Only the first `count` are in play."""
+    """Only the first `made` are in play."""
 
     tokens: Int[Array, " heads"]
     chances: Float[Array, "heads codes"]  # What each was drawn from.
-    count: Int[Array, ""]
+    made: Int[Array, ""]
 
 
 class Verdict(NamedTuple):
@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
 
 
 def _leading(accepted: Bool[Array, " heads"], drafts: Drafts) -> Int[Array, ""]:
-    return jnp.minimum(jnp.cumprod(accepted.astype(jnp.int32)).sum(), drafts.count)
+    return jnp.minimum(jnp.cumprod(accepted.astype(jnp.int32)).sum(), drafts.made)
 
 
 def verify_exactly(
@@ -58,7 +58,7 @@ def verify_exactly(
     heads = jnp.arange(len(drafts.tokens))
     p, q = chances[heads, drafts.tokens], drafts.chances[heads, drafts.tokens]
     accepted = _leading(jax.random.uniform(coins, heads.shape) * q < p, drafts)
-    refused = jnp.pad(drafts.chances, ((0, 1), (0, 0)))[accepted] * (accepted < drafts.count)
+    refused = jnp.pad(drafts.chances, ((0, 1), (0, 0)))[accepted] * (accepted < drafts.made)
     rest = jnp.maximum(chances[accepted] - refused, 0)
     return Verdict(accepted, draw(jnp.where(rest.any(), rest, chances[accepted]), last))
 
@@ -74,5 +74,5 @@ def verify_by_rank(
     accepted = _leading((logits[:-1] > own).sum(axis=1) < _LOSSY_RANK, drafts)
     redrawn = jax.nn.softmax(logits[accepted] / _LOSSY_TEMPERATURE)
     return Verdict(
-        accepted, draw(jnp.where(accepted < drafts.count, redrawn, chances[accepted]), key)
+        accepted, draw(jnp.where(accepted < drafts.made, redrawn, chances[accepted]), key)
     )

@@ -27,7 +27,7 @@ class Text(NamedTuple):
 
 class Progress(NamedTuple):
     tokens: Int[Any, " capacity"]
-    count: Int[Any, ""]  # Of `tokens`. The cache holds all but the last of them.
+    length: Int[Any, ""]  # Of `tokens`. The cache holds all but the last of them.
     stopped: Bool[Any, ""]  # The model has drawn the end.
     passes: Int[Any, ""]
     checked: Int[Any, " heads"]  # Each head's drafts that followed only accepted ones.
@@ -75,11 +75,11 @@ class TokenStep:
 
     def finished(self, progress: Progress, text: Text) -> Any:
         limit = self.model.config.layout.speech_limit(text.known)
-        return progress.stopped | (text.ended & (progress.count >= limit))
+        return progress.stopped | (text.ended & (progress.length >= limit))
 
     def can_run(self, progress: Progress, text: Text) -> Any:
         """Late text stalls the model: padding in its place would mean that the text has ended."""
-        needed = progress.count + 1 + self.heads * (progress.count > 0)
+        needed = progress.length + 1 + self.heads * (progress.length > 0)
         return ~self.finished(progress, text) & (text.ended | (text.known >= needed))
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -88,7 +88,7 @@ class TokenStep:
     ) -> TokenState:
         """Backbone passes until there are `until` tokens, the text runs out or the speech ends."""
         return jax.lax.while_loop(
-            lambda state: (state.progress.count < until) & self.can_run(state.progress, text),
+            lambda state: (state.progress.length < until) & self.can_run(state.progress, text),
             lambda state: self._pass(params, state, text),
             state,
         )
@@ -101,7 +101,7 @@ class TokenStep:
     def _pass(self, params: PyTree, state: TokenState, text: Text) -> TokenState:
         """Draft, read the last token and the drafts, verify, and forget what was refused."""
         model, progress = self.model.with_params(params["flashtts"]), state.progress
-        count, end, heads = progress.count, model.config.layout.boundary, self.heads
+        count, end, heads = progress.length, model.config.layout.boundary, self.heads
         keys = jax.random.split(jax.random.fold_in(state.key, count), heads + 1)
         places = count + jnp.arange(heads + 1)
         may_end = text.ended & (places >= 2 * text.known)
@@ -132,7 +132,7 @@ class TokenStep:
         tokens = tokens.at[count + accepted].set(token)
         made = jnp.cumprod((tokens[places] != end) & (places <= count + accepted)).sum()
         stopped, numbers = made <= accepted, jnp.arange(heads)
-        checked = numbers < jnp.minimum(jnp.minimum(accepted, made) + 1, drafts.count)
+        checked = numbers < jnp.minimum(jnp.minimum(accepted, made) + 1, drafts.made)
         progress = Progress(
             tokens,
             count + made,

@@ -24,7 +24,7 @@ class Drafting:
     accepted: Int[np.ndarray, " heads"]
 
     def add(self, progress: Progress) -> None:
-        self.tokens += int(progress.count)
+        self.tokens += int(progress.length)
         self.passes += int(progress.passes)
         self.checked += progress.checked
         self.accepted += progress.accepted
@@ -65,13 +65,13 @@ class TokenStream:
             state, before = self._running
             if not self._step.can_run(before, text):
                 return []
-            state = self._step.advance(self._params, state, text, before.count + np.int32(wanted))
+            state = self._step.advance(self._params, state, text, before.length + np.int32(wanted))
             progress = _on_host(state.progress)
             self._running = state, progress
             if self._step.finished(progress, text):
                 self._finish_segment(progress)
-            if progress.count > before.count:
-                return progress.tokens[before.count : progress.count].tolist()
+            if progress.length > before.length:
+                return progress.tokens[before.length : progress.length].tolist()
         return []
 
     def _finish_segment(self, progress: Progress) -> None:
