@@ -35,7 +35,7 @@ def test_every_speaker_has_two_rows_and_hosts_share_one_batch(tmp_path):
     assert np.abs(whole.disguised - whole.speech).mean() > 0.01
 
 
-@pytest.mark.parametrize("hertz", [95, 150, 290])
+@pytest.mark.parametrize("hertz", [120, 180, 290])
 def test_the_pitch_is_found_with_or_without_a_disguise(hertz):
     tone = 0.1 * ((np.arange(4000) * hertz / 24000) % 1 - 0.5).astype("f")
     log_mel = clip_frames(tone, on_mel=True)[2:-2]

@@ -59,8 +59,8 @@ def test_stage_two_changes_only_decoder_and_discriminators_and_sharding_changes_
         trained = name.startswith(("cyclecodec/decoder", "discriminators"))
         assert (np.asarray(value).tobytes() != before[name].tobytes()) == trained, name
 
-    # Each device holds one row, so every pair and every positive lies on another device.
-    chex.assert_trees_all_close(*jax.device_get((two_steps(8, 2)[2], logged)), rtol=2e-3, atol=1e-5)
+    # Each device holds one speaker, so every swap crosses devices.
+    chex.assert_trees_all_close(*jax.device_get((two_steps(4, 2)[2], logged)), rtol=2e-3, atol=1e-5)
 
     good = jax.device_get(state)
     state, _ = trainer.step(state, BATCH._replace(speech=BATCH.speech * np.nan))
@@ -101,5 +101,6 @@ def test_the_papers_networks_have_ticodecs_sizes():
     def millions(prefix):
         return round(sum(math.prod(x) for n, x in shapes.items() if n.startswith(prefix)) / 1e6, 1)
 
-    assert (millions("cyclecodec/encoder"), millions("cyclecodec/decoder")) == (47.3, 15.4)
+    # TiCodec's encoder has 47.3M with its global branch, whose 0.08M the aggregator replaces.
+    assert (millions("cyclecodec/encoder"), millions("cyclecodec/decoder")) == (47.2, 15.4)
     assert (millions("discriminators/period"), millions("discriminators/scale")) == (41.1, 29.6)

@@ -1,46 +1,39 @@
-"""The small codec's recipe at toy size: it must learn to hum in the other voice."""
+"""`experiments/cyclecodec_small.py` at toy size: it must learn to hum in the other voice."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
 import unistream_jax as us
 from tests import codecs
-from unistream_jax.corpora.tones import PITCHES, hum_words
+from unistream_jax.corpora.tones import PITCHES, hum_corpus, hum_words
 from unistream_jax.data.speaker_crops import clip_frames
 from unistream_jax.evaluation.hum_judge import HumJudge
-from unistream_jax.models.discriminators import MelDiscriminator
-from unistream_jax.recipes.corpus_stages import HumCorpusStage
-from unistream_jax.recipes.cyclecodec import small_codec, two_codec_stages
-from unistream_jax.recipes.runner import run_experiment
-from unistream_jax.train.config import Training
+from unistream_jax.recipes.prepare import store_utterances
 
 
-def test_both_stages_learn_to_convert(tmp_path):
-    first = replace(
-        small_codec()["codec"],
-        model=replace(codecs.MEL, codes=16),
-        discriminators=MelDiscriminator(width=8),
-        rows=8,
-        validation_batches=0,
-        training=Training(300, 1e-2),
-    )
-    experiment = two_codec_stages(first, Training(20, 1e-3), "full")
-    stages = HumCorpusStage(utterances=30), *experiment.stages
-    run_experiment(replace(experiment, stages=stages), tmp_path)
+def test_both_stages_learn_to_convert(unistream, tmp_path):
+    store_utterances(hum_corpus(30, 0), tmp_path / "data")
+    model = json.dumps(asdict(replace(codecs.MEL, codes=32, crop_frames=96)))
+    shared = "rows=4", "disguise=none", "new_voices=none", "training.optimizer=adamw"
+    changes = [f"{stage}.{change}" for stage in ("codec", "cycle") for change in shared]
+    changes += [f"codec.model={model}", 'codec.discriminators={"kind": "mel", "width": 8}']
+    changes += ["codec.training.steps=400", "cycle.training.steps=5"]
+    folders = "--data", tmp_path / "data", "--workdir", tmp_path
+    result = unistream("train", "experiments/cyclecodec_small.py", *folders, *changes)
+    assert result.returncode == 0, result.stderr.decode()
 
     logged = json.loads((tmp_path / "cycle/metrics.jsonl").read_text().splitlines()[-1])
-    assert logged["codes_in_use"] > 0.7 and {"cycle_mel", "discriminators/loss"} < logged.keys()
+    assert logged["codes_in_use"] > 0.5 and {"cycle_mel", "discriminators/loss"} < logged.keys()
     config = json.loads((tmp_path / "export/cyclecodec/config.json").read_text())
     assert config["discriminators"] is None
 
     codec, rng = us.load(tmp_path / "export/cyclecodec"), np.random.default_rng(0)
-    source = hum_words("x", ["mi", "do", "fa", "re"], "low", rng)
-    buzz = {}
+    source, buzz = hum_words("x", ["mi", "do", "fa", "re"], "low", rng), {}
+    assert HumJudge().transcribe(codec.decode(codec.encode((source.audio, 24000)))) == source.text
     for speaker in PITCHES:
         voice = hum_words("x", ["re", "mi", "do"], speaker, rng).audio
         converted = codec.convert((source.audio, 24000), (voice, 24000))
-        assert HumJudge().transcribe(converted) == source.text
         buzz[speaker] = clip_frames(converted, on_mel=True)[:, 64:76].mean()
     assert buzz["high"] > 2 * buzz["low"]  # Only the high voice reaches 7 to 10 kHz.

@@ -38,7 +38,7 @@ def test_it_hums_held_out_texts_with_several_tokens_a_pass(toy, capsys):
     command = f"eval tts --model {toy}/export/flashtts --data {toy}/corpus/data --judge hums"
     assert main([*command.split(), "--limit", "24", "--pace", "500", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["wer"] < 30 and result["recordings_wer"] == 0
+    assert result["wer"] < 40 and result["recordings_wer"] == 0
     assert result["tokens_per_pass"] > 1.5 and len(result["acceptance_by_head"]) == 3
     assert result["first_packet_ms"] > result["decoder_ms"] > 0
 

@@ -56,7 +56,7 @@ def swap_partners(
     order = jnp.lexsort((speakers, ranks))
     largest_group = jnp.max(jnp.sum(speakers[:, None] == speakers, axis=1))
     partners = jnp.zeros_like(order).at[order].set(jnp.roll(order, largest_group))
-    return partners, speakers[partners] != speakers
+    return partners, jnp.take(speakers, partners) != speakers
 
 
 def speaker_swap_loss(

@@ -27,7 +27,7 @@ PRESETS = {
         TokenToMelConfig(4, 128, 4, 32, 256, 128, 32, (1, 3), frames_per_position=3),
     ),
     "toy": Preset(
-        SemanticConfig(32, 1, 3, _speaker(1, 16), voice_tokens=50),
+        SemanticConfig(32, 1, 4, _speaker(1, 16), voice_tokens=50),
         TransformerConfig(2, 64, 4, 2, 96, rope_base=1e3),
         TokenToMelConfig(2, 48, 2, 16, 64, 16, 16, (1,), frames_per_position=3),
     ),

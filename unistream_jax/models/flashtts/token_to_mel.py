@@ -143,7 +143,7 @@ class TokenToMel(nn.Module):
         time = embedded("time_fc1", t) + embedded("interval", t - r, zero=True)
         time = nn.silu(Linear(width, True, name="time_fc2")(nn.silu(time)))
         start, rows = nn.initializers.normal(1), (config.codes + 1, config.token_width)
-        tokens = self.param("embedding", start, rows)[given.tokens].astype(self.dtype)
+        tokens = jnp.asarray(self.param("embedding", start, rows))[given.tokens].astype(self.dtype)
         voice = (unit(given.speaker) * config.speaker_features**0.5).astype(self.dtype)
         x = Linear(width, True, name="token_proj")(tokens)
         x = blocked((x + Linear(width, name="speaker_proj")(voice)[:, None]).repeat(repeats, 1))

@@ -82,7 +82,11 @@ def toy_flashtts() -> Experiment:
     stages = (
         HumCorpusStage(utterances=400, languages=("up", "down")),
         SemanticTokenizerStage(
-            model=preset.tokenizer, rows=8, row_tokens=80, training=training(100)
+            model=preset.tokenizer,
+            rows=8,
+            row_tokens=80,
+            training=training(200, 3e-3),
+            loss_weights={"ctc": 0.2},
         ),
         TokensStage(),
         LanguageStage(
@@ -92,7 +96,7 @@ def toy_flashtts() -> Experiment:
             name_words=True,
             rows=8,
             row_length=96,
-            training=training(500),
+            training=training(600),
         ),
         DraftStage(rows=8, row_length=96, kl_share=1.0, training=training(60)),
         teacher,

@@ -131,7 +131,9 @@ class TokenStep:
 
         tokens = tokens.at[count + accepted].set(token)
         made = jnp.cumprod((tokens[places] != end) & (places <= count + accepted)).sum()
-        stopped, numbers = made <= accepted, jnp.arange(heads)
+        room = model.config.layout.speech_limit(text.known) - count
+        made, stopped = jnp.minimum(made, room), (made <= accepted) & (made < room)
+        numbers = jnp.arange(heads)
         checked = numbers < jnp.minimum(jnp.minimum(accepted, made) + 1, drafts.made)
         progress = Progress(
             tokens,
