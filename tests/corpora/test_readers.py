@@ -118,10 +118,10 @@ def test_real_corpora(real_speech, reader, folder, utterances, speakers):
 
 def test_common_voice_as_a_spreadsheet_saves_it(tmp_path):
     rows = [
-        "Client_ID\tpath\tsentence\tup_votes\tlocale\tsegment",
-        'AB\ta.mp3\t"Zoë, she said\t2\tzh-CN\t',
+        "age\tClient_ID\tpath\tsentence\tup_votes\tlocale\tsegment",
+        '\t"AB"\ta.mp3\t"Zoë, she said\t2\tzh-CN\t',
         "",
-        "cd\tb.mp3\t\t2\tvi\t",
+        "\tcd\tb.mp3\t\t2\tvi\t",
     ]
     (tmp_path / "dev.tsv").write_text("\r\n".join(rows), encoding="utf-8-sig")
     good, bad = read_common_voice(tmp_path / "dev.tsv")

@@ -1,4 +1,6 @@
 import json
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -176,3 +178,15 @@ def test_scoring_counts_what_it_cannot_score(files, tmp_path, capsys, monkeypatc
     assert plot.read_bytes().startswith(b"\x89PNG")
     for score, best in {signal_scores.stoi: 1, signal_scores.voicing_f1: 1}.items():
         assert score(HUMS[1].audio, HUMS[1].audio) == pytest.approx(best)
+
+
+def test_a_version_1_code_file_opens(tmp_path):
+    content = struct.pack("<6sHHHQf8sf", b"USCODE", 1, 10, 1, 321, 0.25, b"codebook", -2.0)
+    content += bytes([0b11111111, 0b11000000, 0b00010000])
+    (tmp_path / "x").write_bytes(content + struct.pack("<I", zlib.crc32(content)))
+    opened = Encoded.open(tmp_path / "x")
+    assert (opened.codes.tolist(), opened.speaker.tolist(), opened.samples) == (
+        [1023, 1],
+        [-2],
+        321,
+    )

@@ -1,5 +1,6 @@
 """Common Voice: a tab-separated table beside `clips/`, for each language."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,12 +16,11 @@ def read_common_voice(source: Path) -> Iterator[Utterance | Problem]:
     """`source` is one table, or a language's folder, which stands for its `validated.tsv`."""
     table = source / "validated.tsv" if source.is_dir() else source
     split, header = _HELD_OUT.get(table.stem.lower()), None
-    for item in numbered_lines(table):
+    for item in numbered_lines(table, edges="\n"):
         if isinstance(item, Problem):
             yield item
             continue
-        # Not the `csv` module: sentences hold bare quotation marks, and nothing is quoted.
-        origin, cells = item[0], [cell.strip() for cell in item[1].split("\t")]
+        origin, cells = item[0], [_unquoted(cell.strip()) for cell in item[1].split("\t")]
         if header is None:
             header = [cell.lower() for cell in cells]
             if missing := [name for name in _COLUMNS if name not in header]:
@@ -39,3 +39,9 @@ def read_common_voice(source: Path) -> Iterator[Utterance | Problem]:
             split=split,
             language=language,
         )
+
+
+def _unquoted(cell: str) -> str:
+    """A spreadsheet quotes cells. The original tables hold bare quotation marks, unlike CSV."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
+    return quoted[1].replace('""', '"') if quoted else cell

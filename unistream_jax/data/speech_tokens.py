@@ -58,7 +58,7 @@ class TokenSplit:
 
     def crops(self, rows: int, length: int, key: tuple[int, ...], share: Share) -> "TokenCrops":
         crops = TokenCrops.empty(
-            share.of(rows), length, len(self.voice(0, np.random.default_rng()))
+            share.of(rows), length, len(self.voice(0, np.random.default_rng(0)))
         )
         for row, number in enumerate(crops.examples):
             rng = np.random.default_rng([*key, number])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from unistream_jax.errors import UserError
 from unistream_jax.models.flashtts.sampling import TokenSampling
+from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
 from unistream_jax.recipes.experiment import Run, Stage
 from unistream_jax.weights.model_folder import ModelFolder
 
@@ -26,6 +27,14 @@ class ExportStage(Stage):
         for part in map(run.model, self.parts or ()):
             config = replace(whole.config, **part.config.networks)
             whole = replace(whole, config=config, params=whole.params | part.params)
+        config = whole.config
+        on_mel = isinstance(config.speech_tokenizer, SpectralConfig) or (
+            config.cyclecodec and config.cyclecodec.on_mel
+        )
+        if config.vocoder and not (on_mel or config.flashtts):
+            raise UserError(
+                f"{self.name}: '{self.model}' makes no mel frames for a vocoder to play"
+            )
         return whole.without("discriminators")
 
     def run(self, run: Run) -> None:
