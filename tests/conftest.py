@@ -23,7 +23,15 @@ def pytest_collection_modifyitems(items):
     def group(item):
         return "smoke" if "smoke" in item.fixturenames else item.path.stem
 
-    slowest = ["smoke", "test_hosts", "test_paper", "test_trainer", "test_unistream", "test_import"]
+    slowest = [
+        "smoke",
+        "test_hosts",
+        "test_paper",
+        "test_flashtts_toy",
+        "test_trainer",
+        "test_unistream",
+        "test_import",
+    ]
     items.sort(key=lambda item: [*slowest, group(item)].index(group(item)))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))

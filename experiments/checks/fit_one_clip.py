@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("clip", type=Path)
     parser.add_argument("--workdir", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=2.0)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=600)
     options = parser.parse_args()
     clip, data = (
         read_audio(options.clip)[: round(options.seconds * SAMPLE_RATE)],

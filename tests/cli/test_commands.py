@@ -105,6 +105,7 @@ def test_help_does_not_import_jax():
     ("script", "options", "figure"),
     [
         ("train.py", ["--stages", "asr", "--steps", "1", "--variants", "jax"], "tokens_per_s"),
+        ("flashtts.py", ["--heads", "2", "--words", "1", "--pace", "999"], "first_packet_ms"),
         ("stream.py", ["--seconds", "2"], "real_time_factor"),
     ],
 )

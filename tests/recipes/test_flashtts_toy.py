@@ -1,11 +1,15 @@
 """`experiments/flashtts_toy.py` as a user runs it: it must learn both hummed languages."""
 
 import json
+import shutil
+from dataclasses import replace
 
+import chex
 import numpy as np
 import pytest
 
 import unistream_jax as us
+from tests import foreign
 from tests.conftest import ROOT
 from unistream_jax.audio.files import read_audio
 from unistream_jax.cli.main import main
@@ -14,10 +18,13 @@ from unistream_jax.data.speech_tokens import TokenSplit, token_count
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation.hum_judge import HumJudge
 from unistream_jax.recipes.corpus_stages import HumCorpusStage
-from unistream_jax.recipes.experiment import Experiment, Rehearsal
+from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.flashtts.tokens_stage import TokensStage
+from unistream_jax.recipes.import_stage import ImportStage
 from unistream_jax.recipes.overrides import load_experiment
 from unistream_jax.recipes.runner import run_experiment
+from unistream_jax.train.config import Training
+from unistream_jax.weights.model_folder import ModelFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::unistream_jax.CutOffWarning")
 
@@ -88,8 +95,24 @@ def test_tokens_made_elsewhere_are_checked_and_stored(tmp_path):
     )
 
 
-def test_the_papers_language_model_starts_from_every_weight_of_the_text_model():
-    run = Rehearsal(load_experiment(ROOT / "experiments/paper/flashtts_outside_tokens.py"))
-    start = run.experiment["language_model"].starting_point(run)
-    assert start.params["flashtts"].keys() == run.model("qwen").params["language_model"].keys()
-    assert (start.config.flashtts.layout.codes, start.config.semantic_tokenizer) == (6561, None)
+def test_the_language_model_starts_from_imported_qwen2_weights(toy, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    qwen = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**foreign.TEXT_MODEL))
+    source = foreign.save(foreign.randomized(qwen), tmp_path / "qwen")
+    experiment = load_experiment(ROOT / "experiments/flashtts_toy.py")
+    stage = replace(
+        experiment["language_model"],
+        name="adapted",
+        model=None,
+        backbone="qwen",
+        max_text_tokens=24,
+        training=Training(1, 1e-5),
+        validation_batches=0,
+    )
+    stages = *experiment.stages[:3], ImportStage(name="qwen", source=str(source)), stage
+    run = run_experiment(replace(experiment, stages=stages), shutil.copytree(toy, tmp_path / "w"))
+    before, after = (ModelFolder.open(run.output(name)).params for name in ("qwen", "adapted"))
+    for part in ("backbone", "embedding"):
+        chex.assert_trees_all_close(
+            after["flashtts"][part], before["language_model"][part], atol=1e-4
+        )

@@ -53,5 +53,5 @@ def _voiced(samples: Samples) -> Bool[np.ndarray, " frames"]:
     library = import_extra("librosa", "judges", "V/UV F1")
     audio = resample(samples, SAMPLE_RATE, _RATE)
     frames = {"frame_length": 1024, "hop_length": 160}
-    voiced = library.pyin(audio, fmin=50, fmax=550, sr=_RATE, resolution=0.5, **frames)[1]
+    voiced = library.pyin(audio, fmin=50, fmax=550, sr=_RATE, **frames)[1]
     return voiced & (library.feature.rms(y=audio, **frames)[0] > 1e-3)
