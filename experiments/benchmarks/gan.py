@@ -1,9 +1,9 @@
 """Times CycleCodec's waveform GAN step beside the same networks in PyTorch, on random audio.
 
-    python experiments/benchmarks/gan.py                           # a CPU: a quarter of each width
-    python experiments/benchmarks/gan.py --narrowing 1 --rows 20   # a GPU: the paper's size
+    python experiments/benchmarks/gan.py   # a CPU: a quarter of each width
+    python experiments/benchmarks/gan.py --narrowing 1 --rows 20 --frames 50   # a GPU
 
-With `--frames 24` both sides compute the same function, and their first losses agree.
+Up to 26 frames, both sides compute the same function, and their first losses agree.
 It needs no audio or data library.
 """
 
@@ -87,9 +87,9 @@ def measure(variant: str, options: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--narrowing", type=int, choices=[1, 2, 4, 8, 16], default=4)
-    parser.add_argument("--rows", type=int, default=4)
-    parser.add_argument("--frames", type=int, default=50)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--frames", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--variants", choices=VARIANTS, nargs="+", default=VARIANTS)
     parser.add_argument("--json", action="store_true", help="end on one JSON line")
     options, rows = parser.parse_args(), []

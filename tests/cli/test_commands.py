@@ -70,7 +70,7 @@ def test_speak_streams_from_standard_input_and_equals_the_file(model, clip, tmp_
         ("speak --model {model} --text ... --out {tmp}/o.wav", "no words"),
         ("speak --model {model} --text do --out {tmp}/o.txt", "o.txt: the output must be"),
         ("speak --model {model} --text do --out {clip}/o.wav", "a.wav"),
-        ("speak --model {model} --text do --voice {clip} --out {clip}", "is the voice prompt"),
+        ("speak --model {model} --text do --voice {clip} --out {clip}", "is also an input"),
         ("speak --model {model} --text do --voice no.wav --out {tmp}/o.wav", "no.wav: no such"),
         ("eval asr --model {model} --data {smoke}/corpus/data --split x", "no split 'x'"),
         ("train {root}/experiments/an4.py --workdir {tmp}/w", "needs --data"),

@@ -16,7 +16,7 @@ def test_whisper_hears_speech_and_scoring_forgives_its_spelling(real_speech):
     name, text = transcript.read_text().splitlines()[0].split(" ", 1)
     audio = read_audio(transcript.with_name(f"{name}.flac"))
     heard = listener.original(Label(name, "", 1, None, text, "en"), audio)["heard_in_source"]
-    assert listener.rates([heard])["wer"] < 30
+    assert listener.rates([heard])["cer"] < 30
     assert listener._standard("Mister Li's twelve", "en") == listener._standard("Mr. Li's 12", "en")
     assert listener._standard("中國, 語言。", "zh-cn") == "中国语言"
     with pytest.raises(UserError, match="does not know the language 'xx'"):

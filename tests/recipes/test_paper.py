@@ -47,7 +47,7 @@ def test_the_step_lowers_for_256_devices(path, platform, attention):
     ("file", "name", "millions"),
     [
         ("cyclecodec", "cycle", 87),
-        ("flashtts", "tokenizer", 40),
+        ("flashtts", "tokenizer", 41),
         ("flashtts", "language_model", 506),
         ("flashtts", "heads", 42),
         ("flashtts", "student", 151),

@@ -19,7 +19,6 @@ from unistream_jax.data.tasks import Source
 from unistream_jax.data.tts_layouts import FixedRatioLayout
 from unistream_jax.evaluation.asr import evaluate_asr
 from unistream_jax.evaluation.error_rates import error_rates
-from unistream_jax.evaluation.hum_judge import HumJudge
 from unistream_jax.recipes.overrides import load_experiment
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.recipes.student_stage import StudentStage
@@ -54,15 +53,19 @@ def nearest_hums(audio):
     return [list(HUMS)[index] for index in distances.argmin(axis=1)]
 
 
-@pytest.mark.parametrize("speaker", PITCHES)
-def test_it_speaks_the_text_with_either_prompt(model, speaker):
+def spoken_error_rate(model, speaker):
     voice = hum_words("x", ["mi", "do"], speaker, RNG).audio, 24000
     heard = []
     for text in TEXTS:
         words, _ = zip(*nearest_hums(model.synthesize(text, voice)), strict=True)
         steady = [w for i, w in enumerate(words) if words[i : i + 6] == (w,) * 6]
         heard.append(" ".join(w for i, w in enumerate(steady) if steady[i - 1 : i] != [w]))
-    assert error_rates(TEXTS, heard)["wer"] < 20
+    return error_rates(TEXTS, heard)["wer"]
+
+
+@pytest.mark.parametrize("speaker", PITCHES)
+def test_it_speaks_the_text_with_either_prompt(model, speaker):
+    assert spoken_error_rate(model, speaker) < 20
 
 
 def test_silence_transcribes_to_nothing(model):
@@ -165,9 +168,7 @@ def test_the_student_speaks_the_text_in_two_steps_from_one_branch(smoke, model, 
         *(ModelFolder.open(run.output(name)).params["unistream"] for name in ("student", "unified"))
     )
     student = us.load(run.output("student"))
-    voice = hum_words("x", ["mi", "do"], "high", RNG).audio, 24000
-    heard = [HumJudge().transcribe(student.synthesize(text, voice)) for text in TEXTS]
-    assert error_rates(TEXTS, heard)["wer"] < 25
+    assert spoken_error_rate(student, "high") < 25
     assert student.speak()._state.hidden.shape[1] == 1 and student.sampling.steps == 2
     with pytest.raises(us.UserError, match="guidance built in"):
         student.speak(sampling=replace(student.sampling, text_guidance=9))

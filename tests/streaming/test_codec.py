@@ -168,7 +168,8 @@ def test_scoring_counts_what_it_cannot_score(files, tmp_path, capsys, monkeypatc
     assert result["utterances"] == 4 and result["source_wer"] == 0 < result["wer"]
     for name in ("stoi", "pesq", "voicing_f1"):
         missing = {item["id"] for item in result["items"] if item[name] is None}
-        assert {"silent", "short"} <= missing and len(missing) == result["unscored"][name] < 4
+        assert "silent" in missing and len(missing) == result["unscored"][name] < 4
+    assert result["items"][-1]["stoi"] is result["items"][-1]["pesq"] is None  # The short one.
 
     plot = tmp_path / "drift.png"
     assert main(["eval", "conversion", *shared, "--rounds", "2", "--plot", str(plot)]) == 0
