@@ -97,7 +97,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             rows.append(process.submit(measure, variant, options).result())
     for cells in (rows[0], *(row.values() for row in rows)):
-        print("".join(f"{cell:>18}" for cell in cells))
+        print("".join(f"{cell:>20}" for cell in cells))
     times = {row["variant"]: row["step_ms"] for row in rows}
     ours = times.pop("jax", None)
     speedup = round(min(times.values()) / ours, 2) if ours and times else None
