@@ -111,9 +111,10 @@ class Experiment:
         def scaled(stage: Stage) -> Stage:
             if not isinstance(stage, TrainingStage):
                 return stage
-            steps = math.ceil(stage.training.steps / self.batch_multiple)
-            larger = stage.with_more_rows(self.batch_multiple)
-            return replace(larger, training=replace(stage.training, steps=steps))
+            factor, training = self.batch_multiple, stage.training
+            early = training.stop_after and math.ceil(training.stop_after / factor)
+            shorter = replace(training, steps=math.ceil(training.steps / factor), stop_after=early)
+            return replace(stage.with_more_rows(factor), training=shorter)
 
         return replace(self, stages=tuple(map(scaled, self.stages)), batch_multiple=1)
 
@@ -150,6 +151,11 @@ class Run:
 
     def output(self, stage: str) -> Path:
         return self.folder(stage) / self.experiment[stage].output
+
+    def seed(self, stage: str) -> int:
+        found = self.experiment[stage]
+        own = found.training.seed if isinstance(found, TrainingStage) else None
+        return self.experiment.seed if own is None else own
 
     def model(self, stage: str) -> ModelFolder:
         """A stage's result. Its weights are read when they are used."""

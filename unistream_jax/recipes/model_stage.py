@@ -59,7 +59,7 @@ class ModelStage(TrainingStage):
         self, run: Run, sources: Mapping[str, T], batch: Callable[[T, tuple[int, ...]], PyTree]
     ) -> Feed:
         """From a source for each split. A batch's key is (seed, this stage's own number, step)."""
-        stream = run.experiment.seed, zlib.crc32(self.name.encode())
+        stream = run.seed(self.name), zlib.crc32(self.name.encode())
         steps = grain.MapDataset.range(2**31)
         count = self.validation_batches if "validation" in sources else 0
         return Feed(
@@ -96,5 +96,5 @@ class ModelStage(TrainingStage):
     ) -> Trainer:
         learner = self.learner(run, start)
         learner = replace(learner, loss_weights={**learner.loss_weights, **self.loss_weights})
-        parallelism, seed = run.experiment.parallelism, run.experiment.seed
+        parallelism, seed = run.experiment.parallelism, run.seed(self.name)
         return Trainer(learner, self.training, parallelism, seed, devices)

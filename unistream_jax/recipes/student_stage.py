@@ -78,7 +78,7 @@ class StudentStage(ModelStage):
         )
 
     def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
-        task, lexicon, seed = self._task(start), self._lexicon(start), run.experiment.seed
+        task, lexicon, seed = self._task(start), self._lexicon(start), run.seed(self.name)
         found: dict[str, dict[BranchSource, float]] = defaultdict(dict)
         for source in self.sources:
             for name, split in DataSet(run.output(source.latents)).splits.items():

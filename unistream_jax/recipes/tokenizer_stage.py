@@ -58,7 +58,7 @@ class TokenizerStage(DataStage, TrainingStage):
         return replace(self, vae_rows=vae_rows, semantic_rows=semantic_rows)
 
     def run(self, run: Run) -> None:
-        data, seed = run.data(self), run.experiment.seed
+        data, seed = run.data(self), run.seed(self.name)
         words = [word.text for label in data["train"].labels for word in label.words or ()]
         text = TextTokenizer.train(words, self.text_tokens)
         rows, rng = MelRows(data["train"], text, self.row_frames), np.random.default_rng(seed)
@@ -120,7 +120,7 @@ class TokenizerStage(DataStage, TrainingStage):
             work=TokenizerBatch.work,
         )
         return Trainer(
-            learner, self.training, run.experiment.parallelism, run.experiment.seed, devices
+            learner, self.training, run.experiment.parallelism, run.seed(self.name), devices
         )
 
     def _batch(

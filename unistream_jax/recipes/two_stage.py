@@ -53,10 +53,12 @@ def two_stages(
     return speaker, listener, teachers(unified, variant), ExportStage()
 
 
-def teachers(unified: UniStreamStage, variant: Variant) -> UniStreamStage:
+def teachers(
+    unified: UniStreamStage, variant: Variant, tts: str = "tts", asr: str = "asr"
+) -> UniStreamStage:
     """`unified` with that variant's teachers, which are the stages `tts` and `asr`."""
     return replace(
         unified,
-        tts_teacher=None if variant == "supervised" else "tts",
-        asr_teacher="asr" if variant == "both_teachers" else None,
+        tts_teacher=None if variant == "supervised" else tts,
+        asr_teacher=asr if variant == "both_teachers" else None,
     )

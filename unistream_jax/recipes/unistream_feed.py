@@ -42,7 +42,7 @@ class UniStreamFeeder:
             sources = self._sources(task, "train")
             for source, settings in zip(sources, task.sources, strict=True):
                 report[f"{name} from {settings.latents}"] = self._report(name, source)
-            repeats, seed = [source.repeats for source in task.sources], self.run.experiment.seed
+            repeats, seed = [source.repeats for source in task.sources], self.run.seed(self.stage)
             streams[name] = training_stream(sources, repeats, task.rows, seed, share)
             if usable := [source for source in self._sources(task, "validation") if len(source)]:
                 held_out[name] = validation_batches(usable, task.rows, held_out_batches, share)
@@ -67,7 +67,7 @@ class UniStreamFeeder:
 
     def _sources(self, task: AsrTask | TtsTask, split: str) -> list[RowSource]:
         assert self.start.config.unistream is not None
-        markers, seed = self.start.config.unistream.markers, self.run.experiment.seed
+        markers, seed = self.start.config.unistream.markers, self.run.seed(self.stage)
         min_draws = _MIN_TTS_DRAWS if isinstance(task, TtsTask) and split == "train" else 0
         return [
             RowSource(data[split], task, self.start.text, markers, seed, min_draws, source.hours)

@@ -186,7 +186,7 @@ class UniStreamStage(TrainingStage):
             dtype = compute_dtype(self.training.precision)
             adaptation = Adaptation(learner, self.lora, "backbone/", tables, dtype)
             learner, finish = adaptation.learner(), adaptation.merged
-        parallelism, seed = run.experiment.parallelism, run.experiment.seed
+        parallelism, seed = run.experiment.parallelism, run.seed(self.name)
         return Trainer(learner, self.training, parallelism, seed, devices), finish
 
     def _teacher_network(

@@ -29,6 +29,8 @@ class Training:
     validate_every: int = 500
     checkpoint_every: int = 500
     max_skipped_in_a_row: int = 10
+    stop_after: int | None = None  # Ends at this step of the same schedule: an early checkpoint.
+    seed: int | None = None  # In place of the experiment's, for this stage's weights and batches.
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "learning_rate", "final_share", "accumulation", "log_every")
@@ -36,8 +38,16 @@ class Training:
         require_range(self, 0, 0.9, "warmup_share", "weight_decay")
         if self.clip_norm is not None:
             require_positive(self, "clip_norm")
+        if self.stop_after is not None:
+            require_range(self, 1, self.steps, "stop_after")
+        if self.seed is not None:
+            require_range(self, 0, 2**31 - 1, "seed")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"betas must lie in 0..1, not {self.betas}")
+
+    @property
+    def last_step(self) -> int:
+        return self.stop_after or self.steps
 
     @property
     def execution(self) -> Execution:

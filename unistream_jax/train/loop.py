@@ -49,7 +49,7 @@ def train(trainer: Trainer, feed: Feed, folder: Path) -> TrainState:
             f"{folder}: training stopped ({error}); once that is put right, the same command "
             f"resumes, and only the steps since {good} run again"
         ) from None
-    if int(state.step) < trainer.config.steps or not hosts.on_all_hosts(not stop.asked):
+    if int(state.step) < trainer.config.last_step or not hosts.on_all_hosts(not stop.asked):
         raise Preempted(f"{folder.name}: saved step {int(state.step)}")
     return state
 
@@ -69,11 +69,11 @@ class _Loop:
             summaries = Summaries(self.folder, resumed) if hosts.is_leader() else None
             if summaries:
                 stack.callback(summaries.close)
-            remaining = self.feed.training[next_batch : next_batch + config.steps - resumed]
+            remaining = self.feed.training[next_batch : next_batch + config.last_step - resumed]
             options = grain.ReadOptions(self.feed.readers, 4 * self.feed.readers)
             batches = iter(remaining.map(trainer.place).to_iter_dataset(options))
             stack.callback(batches.close)
-            show = stack.enter_context(progress_bar(self.folder.name, config.steps))
+            show = stack.enter_context(progress_bar(self.folder.name, config.last_step))
 
             recent: list[PyTree] = []  # Metrics stay on the devices until they are logged.
             throughput, note = Throughput(trainer.mesh.size), "compiling"
@@ -83,7 +83,7 @@ class _Loop:
                 state, metrics = trainer.step(state, batch)
                 stops = self.stop.carried(vote, recent[-1:])
                 recent.append(metrics)
-                last = step == config.steps
+                last = step == config.last_step
                 validates = last or step % config.validate_every == 0
                 saves = last or step % config.checkpoint_every == 0
                 logs = validates or saves or step == 1 or step % config.log_every == 0

@@ -50,7 +50,7 @@ class _TrackStage(ModelStage):
         return TrackModel(start.config.flashtts, dtype, self.training.execution)
 
     def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
-        layout, seed = self.model_of(start).config.layout, run.experiment.seed
+        layout, seed = self.model_of(start).config.layout, run.seed(self.name)
         sources = {
             name: TrackSource(split, layout, start.text, self.row_length, seed)
             for name, split in DataSet(run.output(self.tokens)).splits.items()
