@@ -14,7 +14,7 @@ from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
 from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.models.unistream.objective import DiffusionTraining
 from unistream_jax.models.unistream.presets import PRESETS
-from unistream_jax.recipes.corpus_stages import HumCorpusStage
+from unistream_jax.recipes.corpus.synthetic import HumCorpusStage
 from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.latents_stage import LatentsStage
 from unistream_jax.recipes.tokenizer_stage import TokenizerStage

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from unistream_jax.errors import CutOffWarning, UserError
+from unistream_jax.errors import CutOffWarning, UnspokenWarning, UserError
 
 if TYPE_CHECKING:
     from os import PathLike
 
-__all__ = ["CutOffWarning", "UserError", "load"]
+__all__ = ["CutOffWarning", "UnspokenWarning", "UserError", "load"]
 
 
 def load(folder: str | PathLike[str]) -> Any:

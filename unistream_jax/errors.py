@@ -1,4 +1,4 @@
-"""The ways in which a command ends early, and the one warning."""
+"""The ways in which a command ends early, and the warnings."""
 
 import importlib
 from types import ModuleType
@@ -24,6 +24,10 @@ def exit_status(error: BaseException) -> int:
 
 class CutOffWarning(UserWarning):
     """The model did not end a block by itself, so the session ended it."""
+
+
+class UnspokenWarning(UserWarning):
+    """Part of a text has no spoken form."""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -14,8 +14,8 @@ from unistream_jax.errors import UserError
 from unistream_jax.locations import copy_file, is_remote, remove_folder
 
 Header = dict[str, Any]
-# A bucket cannot rename a folder in one step, so this file marks one that is being written.
-_UNFINISHED = "UNFINISHED"
+# Marks a folder that is written in place: in a bucket, which cannot rename one, or part by part.
+UNFINISHED = "UNFINISHED"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def read_json(path: Path) -> Header:
 
 
 def is_finished(folder: Path) -> bool:
-    return folder.exists() and not (folder / _UNFINISHED).exists()
+    return folder.exists() and not (folder / UNFINISHED).exists()
 
 
 def require_vacant(folder: Path) -> None:
@@ -131,11 +131,11 @@ def _new_local_folder(folder: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def _new_remote_folder(folder: Path) -> Iterator[Path]:
     for leftover in folder.iterdir() if folder.exists() else ():
-        if leftover.name != _UNFINISHED:
+        if leftover.name != UNFINISHED:
             remove_folder(leftover) if leftover.is_dir() else leftover.unlink()
-    (folder / _UNFINISHED).write_bytes(b"")
+    (folder / UNFINISHED).write_bytes(b"")
     with tempfile.TemporaryDirectory(prefix="unistream-") as scratch:
         yield Path(scratch)
         for file in Path(scratch).iterdir():
             hand_over(file, folder)
-    (folder / _UNFINISHED).unlink()
+    (folder / UNFINISHED).unlink()

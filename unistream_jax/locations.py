@@ -53,6 +53,15 @@ def scratch_folder() -> Path:
 
 
 @functools.cache
+def local_file(path: Path) -> Path:
+    """A file that no longer changes, on this machine."""
+    if not is_remote(path):
+        return path
+    copy_file(path, copy := scratch_folder() / path.name)
+    return copy
+
+
+@functools.cache
 def local_copy(folder: Path) -> Path:
     """A folder that no longer changes, with its files on this machine."""
     if not is_remote(folder):

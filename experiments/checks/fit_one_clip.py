@@ -27,9 +27,9 @@ from unistream_jax.models.cyclecodec.waveform import WaveformNetworks
 from unistream_jax.models.discriminators import WaveformDiscriminators
 from unistream_jax.models.vocoder import Vocoder, VocoderConfig
 from unistream_jax.recipes.codec_stage import CodecStage
+from unistream_jax.recipes.corpus.prepare import store_utterances
 from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.gan import gan_training
-from unistream_jax.recipes.prepare import store_utterances
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.recipes.vocoder_stage import VocoderStage
 from unistream_jax.streaming.mel_player import MelPlayer

@@ -15,7 +15,8 @@ from unistream_jax.corpora.utterance import Word
 from unistream_jax.data.labels import Label
 from unistream_jax.data.markers import Markers
 from unistream_jax.data.row_source import RowSource, encode_latents
-from unistream_jax.data.shards import DataSet, write_data_set
+from unistream_jax.data.shard_writer import write_data_set
+from unistream_jax.data.shards import DataSet
 from unistream_jax.data.streams import training_stream
 from unistream_jax.data.tasks import AsrTask, Source
 from unistream_jax.folders import new_folder

@@ -9,8 +9,9 @@ from unistream_jax.corpora.common_voice import read_common_voice
 from unistream_jax.corpora.folder import read_folder, read_named
 from unistream_jax.corpora.jsonl import read_jsonl
 from unistream_jax.corpora.librispeech import read_librispeech
-from unistream_jax.corpora.utterance import Problem, Utterance, Word, split_words
+from unistream_jax.corpora.utterance import Problem, Utterance, Word
 from unistream_jax.errors import UserError
+from unistream_jax.text.words import split_words
 
 WORDS = [{"word": "zo\u00eb", "start": 0, "end": 0.2}, {"word": "two", "start": 0.2, "end": 0.5}]
 LINE = {"audio": "my clips/a.wav", "text": "Zo\u00eb - two.", "speaker": 7, "words": WORDS}
@@ -74,7 +75,7 @@ def test_librispeech_keeps_its_test_sets_apart(tmp_path):
     assert summary(read_librispeech(tmp_path)) == [
         ("1", ["A", "B"], "test-clean"),
         ("2", ["A", "B"], None),
-        f"{folder / '2-9.trans.txt'}:2: no audio file is named 2-9-1",
+        f"{folder / '2-9.trans.txt'}:2: no audio file is named 2-9-1, or it is listed twice",
         f"{unlisted}: no transcript lists it",
     ]
 

@@ -7,7 +7,7 @@ from unistream_jax.audio.mel import MEL_RATE, clip_mel_magnitudes, expand
 from unistream_jax.corpora.tones import hum_corpus, hum_words
 from unistream_jax.data.augment import Augmentation, Clip
 from unistream_jax.data.mel_batches import MelRows
-from unistream_jax.recipes.prepare import store_utterances
+from unistream_jax.recipes.corpus.synthetic import store_utterances
 
 UTTERANCE = hum_words("x", ["do", "fa", "re", "mi"], "low", np.random.default_rng(0))
 CLIP = Clip(clip_mel_magnitudes(UTTERANCE.audio), UTTERANCE.words)
@@ -41,7 +41,7 @@ def test_any_clip_stays_finite_and_is_left_untouched(seed, length, transcribed):
 
 
 def test_tokenizer_rows_are_labelled_with_what_they_hold(tmp_path):
-    split = store_utterances(hum_corpus(10, 0), tmp_path / "data").data["train"]
+    split = store_utterances(hum_corpus(10, 0), tmp_path / "data")["train"]
     rows, rng = MelRows(split, TEXT, frames=12), np.random.default_rng(0)
     for _ in range(30):
         row = rows.labelled(Augmentation(), rng)

@@ -17,14 +17,14 @@ from unistream_jax.data.share import Share
 from unistream_jax.data.speaker_crops import SpeakerSampler, clip_frames
 from unistream_jax.data.tracks import Sentence, TrackLayout, pack_tracks
 from unistream_jax.models.flashtts.objectives import draft_targets
-from unistream_jax.recipes.prepare import store_utterances
+from unistream_jax.recipes.corpus.synthetic import store_utterances
 from unistream_jax.text.segments import Segmenter, text_tokens
 from unistream_jax.text.tokenizer import TextTokenizer
 
 
 def test_every_speaker_has_two_rows_and_hosts_share_one_batch(tmp_path):
     corpus = [replace(x, speaker=str(n % 5), words=None) for n, x in enumerate(hum_corpus(8, 0))]
-    split = store_utterances(corpus, tmp_path / "data").data["train"]
+    split = store_utterances(corpus, tmp_path / "data")["train"]
     assert split.labels[0].words is None and split.labels[0].text == corpus[0].text
     sampler = SpeakerSampler(split, 40, True, Disguise(2, 3), Disguise(1, 1))
     for step in range(5):

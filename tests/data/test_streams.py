@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 
 from tests.toys import NETWORK, TEXT
 from unistream_jax.corpora.utterance import Word
-from unistream_jax.data import shards
+from unistream_jax.data import packed_source
 from unistream_jax.data.labels import Label
 from unistream_jax.data.packing import plan_rows
-from unistream_jax.data.row_source import RowSource, encode_latents, read_latents
+from unistream_jax.data.row_source import RowSource, encode_latents
 from unistream_jax.data.sequence import Kind
-from unistream_jax.data.shards import DataSet, write_data_set
+from unistream_jax.data.shard_writer import write_data_set
+from unistream_jax.data.shards import DataSet
 from unistream_jax.data.share import Share
 from unistream_jax.data.streams import training_stream, validation_batches
 from unistream_jax.data.tasks import AsrTask, Source, TtsTask
@@ -44,24 +45,20 @@ def test_packing_wastes_under_two_percent():
     assert sum(lengths) / 2048 / len(plan_rows(lengths, 2048, rng)) > 0.98
 
 
-def test_records_span_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_SHARD_BYTES", 2000)
-    split = store(tmp_path / "data", [3] * 10)
-    assert split.summary.shards == 5
-    assert [read_latents(split, i)[0, 0] for i in range(10)] == [int(x.id) for x in split.labels]
-
-
 def test_a_newer_or_damaged_data_set_is_refused(tmp_path):
     split = store(tmp_path / "data", [3])
     next(split.folder.glob("*labels*")).write_bytes(b"junk")
     with pytest.raises(UserError, match="damaged"):
-        len(split.labels)
+        split.labels[0]
     next(split.folder.glob("*latents*")).unlink()
     with pytest.raises(UserError, match="missing"):
         split.read("latents", 0)
+    (split.folder / "train.index").write_bytes(b"junk")
+    with pytest.raises(UserError, match="index is damaged"):
+        DataSet(split.folder)["train"].audio(0)
     header = split.folder / "dataset.json"
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 2}))
-    with pytest.raises(UserError, match="version 2"):
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 3}))
+    with pytest.raises(UserError, match="version 3"):
         DataSet(split.folder)
 
 
@@ -122,3 +119,38 @@ def test_hours_choose_the_same_random_part_for_every_task(tmp_path):
     part = chosen(AsrTask, 39 / 3600)
     assert len(part) == 20 and part == chosen(TtsTask, 39 / 3600) != set(range(20))
     assert len(chosen(AsrTask, 5)) == 60
+
+
+@pytest.fixture
+def in_blocks(tmp_path, monkeypatch):
+    """600 utterances that are planned as a large split is, 100 at a time."""
+    for name, value in {
+        "WHOLE_UTTERANCES": 200,
+        "BLOCK_UTTERANCES": 100,
+        "_FEWEST_RUNS": 150,
+    }.items():
+        monkeypatch.setattr(packed_source, name, value)
+    split = store(tmp_path / "data", np.random.default_rng(0).integers(3, 20, 600).tolist())
+    return lambda task=AsrTask: RowSource(split, task(**SETTINGS), TEXT, NETWORK.markers, 0)
+
+
+@pytest.mark.parametrize("task", [AsrTask, TtsTask])
+def test_a_pass_over_blocks_holds_nearly_every_utterance_once(in_blocks, task):
+    source = in_blocks(task)
+    walks = [source.walk(0, lane, 2) for lane in range(2)]
+    lengths = len(source) // 2, len(source) - len(source) // 2
+    rows = [walk(n) for walk, length in zip(walks, lengths, strict=True) for n in range(length)]
+    assert source.in_blocks and sorted(rows) == list(range(len(source)))
+    seen = Counter(int(example.speech[0, 0]) for row in rows for example in source.examples(row))
+    assert len(seen) > 560 and sum(seen.values()) < 640
+    assert [walks[0](n) for n in range(9)] != [walks[0](lengths[0] + n) for n in range(9)]
+
+
+def test_a_host_reads_only_its_lanes_blocks_and_resumes_anywhere(in_blocks, monkeypatch):
+    whole, source, read = training_stream([in_blocks()], [1], 32, 0), in_blocks(), []
+    load = source._load
+    monkeypatch.setattr(source, "_load", lambda number: read.append(number) or load(number))
+    share = Share((3,), total=4)
+    part = training_stream([source], [1], 32, 0, share)[10**6]
+    np.testing.assert_array_equal(part.acoustic, whole[10**6].acoustic[share.of(32)])
+    assert len(read) <= 3 < len(source._sizes)

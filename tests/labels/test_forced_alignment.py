@@ -1,18 +1,22 @@
 import itertools
 import random
 
+import jiwer
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unistream_jax.corpora.piper import VOICES, PiperSpeaker
-from unistream_jax.corpora.sentences import training_text
-from unistream_jax.errors import UserError
-from unistream_jax.labels.forced_alignment import align_words, best_path
-from unistream_jax.recipes.prepare import WordAligner
+from unistream_jax.corpora.piper import PiperSpeaker
+from unistream_jax.corpora.sentences import natural_sentence
+from unistream_jax.data.labels import Label
+from unistream_jax.judges.wav2vec2 import Wav2Vec2
+from unistream_jax.labels.attention_alignment import Attention, align_by_attention
+from unistream_jax.labels.forced_alignment import Alphabet, align_words, best_path
+from unistream_jax.labels.timing import Unaligned
+from unistream_jax.recipes.corpus.evidence import Clips, _Ctc, open_evidence
 
-ALPHABET = ["<pad>", "|", "N", "O"]
+ALPHABET = Alphabet(["<pad>", "|", "N", "O"], 0, 1)
 
 
 @given(st.lists(st.integers(1, 2), min_size=1, max_size=3), st.integers(0, 99))
@@ -31,28 +35,41 @@ def spikes(frames):
     return np.log(0.01 + np.eye(4)[["-|NO".index(symbol) for symbol in frames]])
 
 
-def test_words_surround_their_spikes_and_unknown_symbols_get_times_too():
+def test_words_surround_their_spikes_and_unknown_symbols_get_times_marked_as_guesses():
     log_probs = spikes("---NO-|-----O--|----ON-----")
-    words = align_words(log_probs, ["No,", "7", "\u00f6n"], ALPHABET, 0, 0.1)
-    assert [word.text for word in words] == ["No,", "7", "\u00f6n"]
-    times = [(word.start, word.end) for word in words]
-    np.testing.assert_allclose(times, [(0.27, 0.6), (1.17, 1.4), (1.97, 2.3)])
+    timing = align_words(log_probs, ["No,", "7", "\u00f6n"], ALPHABET, 0.1)
+    np.testing.assert_allclose(timing.times, [(0.27, 0.6), (1.17, 1.4), (1.97, 2.3)])
+    assert timing.guessed.tolist() == [False, True, False]
+    assert timing.score > 0.9 > align_words(log_probs, ["on", "no", "no"], ALPHABET, 0.1).score
+    assert ALPHABET.read(log_probs) == "no o on"
 
 
-@pytest.mark.parametrize("word", ["nonono", "noo"])
-def test_audio_too_short_for_its_text_is_refused(word):
-    with pytest.raises(UserError, match="too short"):
-        align_words(spikes("NOO"), [word], ALPHABET, 0, 0.02)
+@pytest.mark.parametrize(
+    ("word", "reason"),
+    [("nonono", "too short"), ("noo", "too short"), ("\u4e2d", "alphabet lacks")],
+)
+def test_what_cannot_be_aligned_has_a_reason(word, reason):
+    with pytest.raises(Unaligned, match=reason):
+        align_words(spikes("NOO"), [word], ALPHABET, 0.02)
 
 
-def test_wav2vec2_finds_pipers_known_times():
+def test_attention_gives_each_word_its_tokens_frames():
+    owner = np.repeat([-1, 0, 1, 2, 3], [12, 10, 20, 30, 8])  # The last step predicts the end.
+    weights = (owner == np.arange(4)[:, None])[None].astype(float)
+    timing = align_by_attention(Attention(weights, [2, 1]), 0.02)
+    np.testing.assert_allclose(timing.times[:, 1], [0.84, 1.44])
+    assert timing.times[0, 0] <= 0.24 and timing.times[1, 0] == timing.times[0, 1]
+
+
+def test_hub_models_find_pipers_known_times():
     pytest.importorskip("transformers")
     pytest.importorskip("piper")
-    aligner, rng, errors = WordAligner(), random.Random("unseen"), []
-    for speaker in map(PiperSpeaker, VOICES):
-        for utterance in filter(None, (speaker.say("x", training_text(rng)) for _ in range(6))):
-            found = aligner(utterance.audio, utterance.text.split())
-            pairs = zip(found, utterance.words, strict=True)
-            errors += [(a.start - b.start, a.end - b.end) for a, b in pairs]
-    assert len(errors) > 40
-    assert np.abs(errors).mean() < 0.045
+    rng, speaker = random.Random("unseen"), PiperSpeaker("john")
+    said = [u for u in (speaker.say("x", natural_sentence(rng)) for _ in range(4)) if u]
+    clips = Clips([Label("x", "", 0, None)] * len(said), [u.audio for u in said])
+    true = np.array([(word.start, word.end) for u in said for word in u.words])
+    batched = _Ctc("batched", Wav2Vec2(batch_seconds=6))
+    for source, error in ((batched, 0.045), (open_evidence("openai/whisper-tiny"), 0.1)):
+        timings = source.times(clips, [u.text.split() for u in said])
+        assert np.abs(np.concatenate([t.times for t in timings]) - true).mean() < error
+        assert jiwer.cer([u.text for u in said], [t.lower() for t in source.texts(clips)]) < 0.25

@@ -13,8 +13,8 @@ EXPERIMENTS = sorted(
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.name)
-def test_every_experiment_ends_in_an_export(path):
-    assert load_experiment(path).stages[-1].name.startswith("export")
+def test_every_experiment_ends_in_what_a_user_takes_away(path):
+    assert load_experiment(path).stages[-1].name.startswith(("export", "corpus", "aligner"))
 
 
 def test_overrides_are_typed_and_applied_together():

@@ -17,7 +17,7 @@ from unistream_jax.data.shards import DataSet
 from unistream_jax.data.speech_tokens import TokenSplit, token_count
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation.hum_judge import HumJudge
-from unistream_jax.recipes.corpus_stages import HumCorpusStage
+from unistream_jax.recipes.corpus.synthetic import HumCorpusStage
 from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.flashtts.tokens_stage import TokensStage
 from unistream_jax.recipes.import_stage import ImportStage

@@ -8,6 +8,7 @@ import pytest
 
 from tests import toys
 from tests.conftest import ROOT
+from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import UserError
 from unistream_jax.recipes.experiment import Rehearsal, Run
 from unistream_jax.recipes.overrides import load_experiment
@@ -42,3 +43,11 @@ def test_a_stage_resumes_unless_a_setting_that_matters_has_changed(tmp_path):
     )
     with pytest.raises(UserError, match=r"unified\.lora\.rank = 0, not 4"):
         check("unified.lora.rank=4")
+
+
+def test_a_data_set_without_an_index_opens_whole(tmp_path):
+    shutil.unpack_archive(OLD / "data.tar.gz", tmp_path, filter="data")
+    split = DataSet(tmp_path)["train"]
+    assert [label.text for label in split.labels] == ["re", "do", "do"]
+    assert [round(float(split.audio(n)[0]), 2) for n in range(3)] == [0.1, 0.2, 0.3]
+    assert split.summary.shards == 2 and split.speakers.of(2).tolist() == [0, 2]

@@ -1,14 +1,12 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 
 from unistream_jax.cli.main import main
-from unistream_jax.corpora.utterance import Utterance
 from unistream_jax.data.shards import DataSet
-from unistream_jax.recipes.prepare import choose_validation, prepare
+from unistream_jax.recipes.corpus.prepare import prepare
 
 
 def manifest(folder, *lines):
@@ -17,7 +15,15 @@ def manifest(folder, *lines):
     words = [{"word": "one", "start": 0.1, "end": 0.9}]
     base = {"audio": "good.wav", "text": "one", "speaker": "ann", "words": words}
     (folder / "m.jsonl").write_text("".join(json.dumps(base | line) + "\n" for line in lines))
-    return ["prepare", str(folder / "m.jsonl"), "--format", "jsonl", "--out", str(folder / "data")]
+    return [
+        "prepare",
+        str(folder / "m.jsonl"),
+        "--format",
+        "jsonl",
+        "--out",
+        str(folder / "data"),
+        "--validation-share=0",
+    ]
 
 
 def test_prepare_finishes_past_bad_items_and_lists_them(tmp_path, capsys):
@@ -44,19 +50,11 @@ def test_prepare_neither_overwrites_nor_leaves_half_a_data_set(tmp_path, capsys)
     assert DataSet(tmp_path / "data")["train"].labels[0].id == "good.wav"
 
 
-@pytest.mark.parametrize(("speakers", "held_out_speakers"), [(20, 2), (1, 1)])
-def test_validation_takes_whole_speakers_where_there_are_enough(speakers, held_out_speakers):
-    corpus = [Utterance(str(n), Path(), str(n % speakers)) for n in range(100)]
-    chosen = choose_validation(corpus, 0.1)
-    assert len(chosen) == 10 and chosen == choose_validation(corpus[::-1], 0.1)
-    assert len({int(name) % speakers for name in chosen}) == held_out_speakers
-
-
 def test_real_speech_gets_ordered_word_times(real_speech, tmp_path):
     pytest.importorskip("transformers")
     source = real_speech / "LibriSpeech/test-clean/1089"
-    result = prepare(source, "librispeech", tmp_path / "data")
-    assert not result.problems and list(result.data.splits) == ["test-clean"]
-    for label in result.data["test-clean"].labels:
+    data = prepare(source, "librispeech", tmp_path / "data")
+    assert not (data.folder / "skipped.txt").exists() and list(data.splits) == ["test-clean"]
+    for label in data["test-clean"].labels:
         times = [time for word in label.words for time in (word.start, word.end)]
         assert times == sorted(times) and times[0] < 1 and 0 <= label.seconds - times[-1] < 1

@@ -9,7 +9,7 @@ from tests import toys
 from unistream_jax.models.discriminators import WaveformDiscriminators
 from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.models.vocoder import VocoderConfig
-from unistream_jax.recipes.corpus_stages import HumCorpusStage
+from unistream_jax.recipes.corpus.synthetic import HumCorpusStage
 from unistream_jax.recipes.experiment import Experiment, Stage
 from unistream_jax.recipes.export_stage import ExportStage
 from unistream_jax.recipes.gan import gan_training

@@ -17,7 +17,7 @@ from unistream_jax.corpora.utterance import Utterance
 from unistream_jax.data.speaker_crops import clip_frames
 from unistream_jax.evaluation import signal_scores
 from unistream_jax.evaluation.hum_judge import HumJudge
-from unistream_jax.recipes.prepare import store_utterances
+from unistream_jax.recipes.corpus.prepare import store_utterances
 from unistream_jax.streaming.codec import Codec
 from unistream_jax.streaming.mel_player import MelPlayer
 from unistream_jax.weights.code_file import Encoded

@@ -11,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 import soundfile
 
+from unistream_jax.audio.recording import Recording
 from unistream_jax.audio.resample import Resampler, to_mono
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.errors import UserError
@@ -18,6 +19,7 @@ from unistream_jax.folders import new_file
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".sph")
 _BLOCK_SECONDS = 10
+_UNKNOWN_LENGTH = 1 << 60  # What a header gives that was written to a pipe.
 
 
 class _ForwardReader(soundfile.SoundFile):
@@ -27,36 +29,49 @@ class _ForwardReader(soundfile.SoundFile):
         return False
 
 
-def stream_audio(path: Path, max_seconds: float = math.inf) -> Iterator[Samples]:
+def _open(audio: Recording) -> soundfile.SoundFile:
+    if not audio.path.exists():
+        raise UserError("no such file")
+    if audio.path.is_dir():
+        raise UserError("is a folder, not an audio file")
+    if audio.path.is_file() and audio.path.stat().st_size == 0:
+        raise UserError("the file is empty")
+    if not audio.member:
+        return _ForwardReader(audio.path)
+    with audio.path.open("rb") as archive:
+        archive.seek(audio.member[1])
+        return _ForwardReader(io.BytesIO(archive.read(audio.member[2])))
+
+
+def stream_audio(audio: Path | Recording, max_seconds: float = math.inf) -> Iterator[Samples]:
     """A file as blocks of 24 kHz mono, in constant memory."""
-    if not path.exists():
-        raise UserError(f"{path}: no such file")
-    if path.is_dir():
-        raise UserError(f"{path}: is a folder, not an audio file")
-    if path.is_file() and path.stat().st_size == 0:
-        raise UserError(f"{path}: the file is empty")
+    audio = audio if isinstance(audio, Recording) else Recording(audio)
     try:
-        with _ForwardReader(path) as file:
+        with _open(audio) as file:
+            if (audio.channel or 0) >= file.channels:
+                raise UserError(f"has no channel {audio.channel}")
+            kept = slice(None) if audio.channel is None else audio.channel
             resampler, seconds = Resampler(file.samplerate), 0.0
+            known = audio.path.is_file() and file.frames < _UNKNOWN_LENGTH
             while len(block := file.read(_BLOCK_SECONDS * file.samplerate, "float32")):
                 seconds += len(block) / file.samplerate
-                if seconds > max_seconds:
+                if max(seconds, known * file.frames / file.samplerate) > max_seconds:
                     raise UserError(f"longer than the limit of {max_seconds:g} s")
-                yield resampler(to_mono(block))
+                yield resampler(to_mono(block if block.ndim == 1 else block[:, kept]))
             if not seconds:
                 raise UserError("the file holds no samples")
             yield resampler(np.zeros(0, np.float32), last=True)
     except soundfile.LibsndfileError as error:
-        raise UserError(f"{path}: cannot be decoded as audio ({error.error_string})") from None
+        raise UserError(f"{audio}: cannot be decoded as audio ({error.error_string})") from None
     except TypeError:  # soundfile's answer to a name that ends in .raw
-        raise UserError(f"{path}: raw samples have no header that gives their rate") from None
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        raise UserError(f"{audio}: raw samples have no header that gives their rate") from None
+    except (UserError, OSError) as error:
+        raise UserError(f"{audio}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_audio(path: Path, max_seconds: float = math.inf) -> Samples:
+def read_audio(audio: Path | Recording, max_seconds: float = math.inf) -> Samples:
     """A whole file as 24 kHz mono."""
-    return np.concatenate(list(stream_audio(path, max_seconds)))
+    return np.concatenate(list(stream_audio(audio, max_seconds)))
 
 
 def stream_pcm(stream: BinaryIO) -> Iterator[Samples]:
@@ -93,10 +108,22 @@ def write_audio(path: Path, samples: Samples) -> None:
 
 def encode_flac(samples: Samples) -> bytes:
     """16-bit FLAC. Audio that resampling pushed past full scale is turned down, not clipped."""
-    buffer = io.BytesIO()
-    soundfile.write(buffer, samples / max(1.0, np.abs(samples).max()), SAMPLE_RATE, format="FLAC")
-    return buffer.getvalue()
+    scale = np.float32(32767 / max(1.0, samples.max(), -samples.min()))
+    # A real descriptor, since writing to a Python object would take the interpreter's lock.
+    with os.fdopen(os.memfd_create("flac"), "w+b") as file:
+        options = {"format": "FLAC", "closefd": False}
+        with soundfile.SoundFile(file.fileno(), "w", SAMPLE_RATE, 1, **options) as flac:
+            flac.write(np.rint(samples * scale).astype(np.int16))
+        file.seek(0)
+        return file.read()
 
 
 def decode_flac(data: bytes) -> Samples:
     return soundfile.read(io.BytesIO(data), dtype="float32")[0]
+
+
+def encode_mp3(samples: Samples) -> bytes:
+    buffer = io.BytesIO()
+    padded = np.pad(np.clip(samples, -1, 1), (0, max(0, SAMPLE_RATE // 10 - len(samples))))
+    soundfile.write(buffer, padded, SAMPLE_RATE, format="MP3")
+    return buffer.getvalue()

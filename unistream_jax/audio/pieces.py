@@ -18,3 +18,18 @@ def in_pieces(blocks: Iterable[np.ndarray], size: int, overlap: int = 0) -> Iter
             held = held[size - overlap :]
     if held is not None:
         yield held
+
+
+def excerpts(
+    blocks: Iterable[np.ndarray], spans: Iterable[tuple[int, int]]
+) -> Iterator[np.ndarray]:
+    """Each (start, stop), in order of start, from one pass. The stream's end cuts them short."""
+    stream, held, first = iter(blocks), np.zeros(0, np.float32), 0
+    for start, stop in spans:
+        while True:
+            passed = min(start - first, len(held))
+            held, first = held[passed:], first + passed
+            if first + len(held) >= stop or (block := next(stream, None)) is None:
+                break
+            held = np.concatenate([held, block])
+        yield held[: stop - start]

@@ -10,6 +10,7 @@ import tyro
 
 from unistream_jax.cli.codec import Convert, Decode, Encode
 from unistream_jax.cli.evaluate import EvalAsr, EvalCodec, EvalConversion, EvalTts
+from unistream_jax.cli.label import LabelData
 from unistream_jax.cli.plan import Plan
 from unistream_jax.cli.prepare import Prepare
 from unistream_jax.cli.quickstart import Quickstart
@@ -23,6 +24,7 @@ from unistream_jax.errors import CutOffWarning, PeerLost, Preempted, UserError, 
 COMMANDS: dict[str, Any] = {
     "quickstart": Quickstart,
     "prepare": Prepare,
+    "label": LabelData,
     "import": Import,
     "plan": Plan,
     "train": Train,

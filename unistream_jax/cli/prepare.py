@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from tyro.conf import Positional
 
@@ -12,33 +11,46 @@ from unistream_jax.locations import locate
 
 @dataclass(frozen=True)
 class Prepare:
-    """Turn a corpus into record shards with word times."""
+    """Turn a corpus into record shards with word times. The same command again resumes."""
 
     sources: Positional[list[Path]]
-    """One or more: a manifest for jsonl, and otherwise a corpus's folder."""
-    format: Literal["jsonl", "librispeech", "an4", "folder", "named", "common_voice"]
+    """One or more manifests or folders."""
+    format: str
+    """jsonl, folder, named, librispeech, libritts, an4, common_voice, emilia, gigaspeech, kaldi,
+    nemo or lhotse."""
     out: str
     """A new folder for the data set."""
     validation_share: float = 0.1
-    """The share of speakers to hold out; of utterances, where speakers are too few."""
+    """About this share of the speakers is held out; of utterances, where speakers are too few."""
     aligner: str = "facebook/wav2vec2-base-960h"
-    """The wav2vec2 CTC model that supplies missing word times: a hub id or a folder."""
+    """What supplies missing word times: any source that `label --times` takes."""
     align: bool = True
-    """Only Uni-Stream needs word times. --no-align is far faster, and takes any language."""
+    """Only Uni-Stream needs word times. --no-align is far faster, and leaves them to `label`."""
+    subset: str | None = None
+    """GigaSpeech's XS, S, M, L or XL; by default XL."""
+    jobs: int | None = None
+    """Files to decode at once; by default, one a core."""
 
     def run(self) -> None:
-        from unistream_jax.recipes.prepare import prepare
+        from unistream_jax.data.shard_writer import SKIPPED
+        from unistream_jax.recipes.corpus.prepare import prepare
 
         if not self.sources:
             raise UserError("prepare needs a manifest or a folder to read")
-        out, aligner = locate(self.out), self.aligner if self.align else None
-        result = prepare(self.sources, self.format, out, self.validation_share, aligner)
-        for name, split in result.data.splits.items():
-            speakers = len({label.speaker for label in split.labels})
+        out, options = (
+            locate(self.out),
+            (self.validation_share, self.aligner if self.align else None),
+        )
+        data = prepare(
+            self.sources, self.format.lower(), out, *options, subset=self.subset, jobs=self.jobs
+        )
+        for name, split in data.splits.items():
             hours = split.summary.seconds / 3600
-            print(f"{name}: {len(split)} utterances, {speakers} speakers, {hours:.3f} h")
-        if result.problems:
+            print(f"{name}: {len(split)} utterances, {len(split.speakers)} speakers, {hours:.3f} h")
+        if (out / SKIPPED).exists():
+            with (out / SKIPPED).open("rb") as lines:
+                count = sum(1 for _ in lines)
             raise UserError(
-                f"{self.out}: written and usable, but without {len(result.problems)} bad item(s), "
-                f"listed in {out / 'skipped.txt'}"
+                f"{self.out}: written and usable, but without {count} bad item(s), "
+                f"listed in {out / SKIPPED}"
             )

@@ -30,7 +30,7 @@ class Speak(SamplingOptions):
     """Without it, standard input is read as it arrives."""
     seed: int = 0
     language: str | None = None
-    """For FlashTTS: a tag such as en or zh. Without it, the model goes by the text."""
+    """A tag such as en or zh. It decides how numbers are read, and FlashTTS's accent."""
 
     def run(self) -> None:
         refuse_overwriting(self.out, self.voice)

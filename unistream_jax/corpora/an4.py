@@ -6,6 +6,7 @@ from pathlib import Path
 
 from unistream_jax.corpora.transcripts import Entry, read_transcripts
 from unistream_jax.corpora.utterance import Problem, Utterance
+from unistream_jax.errors import UserError
 
 _TRAIN, _TEST = "an4_train.transcription", "an4_test.transcription"
 _LINE = re.compile(r"(?P<text>.*)\((?P<name>\w+-(?P<speaker>\w+)-\w+)\)")
@@ -15,9 +16,9 @@ def read_an4(root: Path) -> Iterator[Utterance | Problem]:
     return read_transcripts(root, (_TRAIN, _TEST), _entry)
 
 
-def _entry(transcript: Path, line: str) -> Entry | Problem:
+def _entry(transcript: Path, line: str) -> Entry:
     if not (match := _LINE.fullmatch(line)):
-        return Problem("expected 'WORDS (utterance-speaker-b)'")
+        raise UserError("expected 'WORDS (utterance-speaker-b)'")
     text = re.sub(r"</?s>", " ", match["text"], flags=re.IGNORECASE)
     split = "test" if transcript.name.lower().endswith(_TEST) else None
     return Entry(match["name"], match["speaker"].lower(), text, split)

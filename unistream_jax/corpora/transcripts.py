@@ -1,12 +1,16 @@
 """Corpora whose transcript files give one utterance per line, by its audio file's name."""
 
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from unistream_jax.corpora.audio_index import is_audio, list_files
-from unistream_jax.corpora.text_files import numbered_lines
+from unistream_jax.audio.files import AUDIO_SUFFIXES
+from unistream_jax.corpora.audio_index import list_files
+from unistream_jax.corpora.disk_table import DiskTable
+from unistream_jax.corpora.text_files import each, numbered_lines
 from unistream_jax.corpora.utterance import Problem, Utterance
+from unistream_jax.errors import UserError
 
 
 class Entry(NamedTuple):
@@ -17,25 +21,21 @@ class Entry(NamedTuple):
 
 
 def read_transcripts(
-    root: Path, suffixes: tuple[str, ...], parse: Callable[[Path, str], Entry | Problem]
+    root: Path, suffixes: tuple[str, ...], parse: Callable[[Path, str], Entry]
 ) -> Iterator[Utterance | Problem]:
     """Audio is found by name, wherever it lies and whatever format it was converted to."""
-    files = list_files(root)
-    audio = {path.stem.lower(): path for path in files if is_audio(path)}
-    transcripts = [path for path in files if path.name.lower().endswith(suffixes)]
-    unlisted = dict(audio) if transcripts else {}
-    for transcript in transcripts:
-        for item in numbered_lines(transcript):
-            if isinstance(item, Problem):
-                yield item
-                continue
-            origin, line = item
-            entry = parse(transcript, line)
-            if isinstance(entry, Problem):
-                yield Problem(f"{origin}: {entry.message}")
-            elif (name := entry.name.lower()) in audio:
-                unlisted.pop(name, None)
-                yield Utterance(name, audio[name], entry.speaker, entry.text, split=entry.split)
-            else:
-                yield Problem(f"{origin}: no audio file is named {entry.name}")
-    yield from (Problem(f"{path}: no transcript lists it") for path in unlisted.values())
+    unlisted, transcripts = DiskTable(), 0
+    for path in list_files(root, *AUDIO_SUFFIXES):
+        unlisted.add(path.stem.lower(), str(path))
+
+    def utterance(transcript: Path, line: str) -> Iterator[Utterance]:
+        entry = parse(transcript, line)
+        if not (audio := unlisted.pop(name := entry.name.lower())):
+            raise UserError(f"no audio file is named {entry.name}, or it is listed twice")
+        yield Utterance(name, Path(audio), entry.speaker, entry.text, split=entry.split)
+
+    for transcript in list_files(root, *suffixes):
+        transcripts += 1
+        yield from each(numbered_lines(transcript), functools.partial(utterance, transcript))
+    if transcripts:
+        yield from (Problem(f"{path}: no transcript lists it") for path in unlisted.values())

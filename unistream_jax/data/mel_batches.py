@@ -19,6 +19,7 @@ from unistream_jax.audio.mel import (
 from unistream_jax.audio.timebase import FRAME_RATE
 from unistream_jax.corpora.utterance import Word
 from unistream_jax.data.augment import Augmentation, Clip, Mel
+from unistream_jax.data.index import Indices
 from unistream_jax.data.shards import Split
 from unistream_jax.text.tokenizer import TextTokenizer
 
@@ -65,13 +66,13 @@ class MelRows:
         self._clip: Callable[[int], Clip] = functools.lru_cache(capacity)(
             functools.partial(read_clip, self.split)
         )
-        self._transcribed = [i for i, label in enumerate(self.split.labels) if label.words]
+        self._transcribed = np.flatnonzero(self.split.index["words"] > 0)
 
     def _clips(
-        self, indices: Sequence[int], augmentation: Augmentation, rng: np.random.Generator
+        self, indices: Sequence[int] | Indices, augmentation: Augmentation, rng: np.random.Generator
     ) -> Iterator[Clip]:
         while True:
-            clip = self._clip(indices[int(rng.integers(len(indices)))])
+            clip = self._clip(int(indices[int(rng.integers(len(indices)))]))
             yield augmentation(_excerpt(clip, self.frames / FRAME_RATE, rng), rng)
 
     def plain(
@@ -92,7 +93,7 @@ class MelRows:
         frame_ends = np.arange(1, self.frames + 1)
         labels: list[int] = []
         clips = self._clips(self._transcribed, augmentation, rng)
-        filled, full = 0, not self._transcribed
+        filled, full = 0, not len(self._transcribed)
         while not full:
             clip, offset = next(clips), filled / MEL_RATE
             length = len(clip.mel)
@@ -116,7 +117,7 @@ class MelRows:
             filled += len(piece)
             full |= filled >= len(mel)
         padded = np.array(labels + [0] * (self.frames - len(labels)), np.int32)
-        transcribed = np.bool_(bool(self._transcribed))
+        transcribed = np.bool_(len(self._transcribed))
         return LabelledMels(
             compress(mel),
             padded,

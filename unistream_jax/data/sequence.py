@@ -36,10 +36,11 @@ class Interleaved:
         self, tokens: Iterable[int], kind: Kind = Kind.TOKEN, supervised: bool = False
     ) -> "Interleaved":
         """With `supervised`, each token is the target of the position before it."""
-        for token in tokens:
-            if supervised:
-                self.targets[-1] = token
-            self.tokens.append(token)
-            self.kinds.append(kind)
-            self.targets.append(NO_TARGET)
+        tokens = list(tokens)
+        self.tokens += tokens
+        self.kinds += [kind] * len(tokens)
+        if supervised:
+            self.targets[-1:] = [*tokens, NO_TARGET]
+        else:
+            self.targets += [NO_TARGET] * len(tokens)
         return self

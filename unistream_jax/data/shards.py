@@ -1,27 +1,36 @@
-"""Data sets: ArrayRecord shards with a file per split, column and shard."""
+"""Reads data sets: an index for each split, and ArrayRecord shards for each of its columns."""
 
 import contextlib
+import copy
 import functools
-import hashlib
-import re
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from array_record.python.array_record_data_source import ArrayRecordDataSource
-from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+import numpy as np
+from array_record.python.array_record_module import ArrayRecordReader
 
 from unistream_jax import schema
 from unistream_jax.audio.files import decode_flac
 from unistream_jax.audio.timebase import Samples
+from unistream_jax.data.index import ENTRY, Indices, Speakers, index_entry
 from unistream_jax.data.labels import Label
 from unistream_jax.errors import UserError, first_line
-from unistream_jax.folders import FolderFormat, hand_over, new_folder
-from unistream_jax.locations import locate, native_name
+from unistream_jax.folders import FolderFormat, Header
+from unistream_jax.locations import is_remote, local_file, locate, native_name
+from unistream_jax.threads import threaded
 
-FORMAT = FolderFormat("unistream data set", "dataset.json")
-_SHARD_BYTES = 256 << 20
-_SPLIT_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+_OPEN_SHARDS, _CACHED_LABELS, _REMOTE_READERS = 64, 1 << 14, 16
+
+
+def _without_index(header: Header) -> Header:
+    """Version 1 had no index. It is worked out from the labels."""
+    return header | {"indexed": False}
+
+
+FORMAT = FolderFormat("unistream data set", "dataset.json", [_without_index])
 
 
 @dataclass
@@ -32,31 +41,112 @@ class SplitSummary:
 
 
 @dataclass(frozen=True)
-class _Header:
+class DataSetHeader:
     fingerprint: str
     splits: dict[str, SplitSummary]
+    indexed: bool = True
 
 
-def _shard_path(folder: Path, split: str, column: str, shard: int) -> Path:
-    return folder / f"{split}.{column}.{shard:05}.array_record"
+def shard_name(split: str, column: str, shard: int) -> str:
+    return f"{split}.{column}.{shard:05}.array_record"
+
+
+def _open_shard(path: Path) -> ArrayRecordReader:
+    if not path.is_file():
+        raise UserError(f"{path}: this shard is missing")
+    return ArrayRecordReader(native_name(path), "readahead_buffer_size:0,max_parallelism:0")
 
 
 class Split:
-    """Random access to one split. Record `i` of every column belongs to `labels[i]`."""
+    """Random access to one split. It reads only the records that it is asked for."""
 
-    def __init__(self, folder: Path, name: str, summary: SplitSummary) -> None:
-        self.folder, self.name, self.summary = folder, name, summary
-        self._columns: dict[str, ArrayRecordDataSource] = {}
+    def __init__(self, folder: Path, name: str, summary: SplitSummary, indexed: bool) -> None:
+        self.folder, self.name, self.summary, self._indexed = folder, name, summary, indexed
+        self._shard = functools.lru_cache(_OPEN_SHARDS)(
+            lambda column, shard: _open_shard(folder / shard_name(name, column, shard))
+        )
+        self._speakers = functools.cache(self._group_speakers)  # Shared with its views.
+        self._held: dict[tuple[str, int], bytes] = {}
+        self._all_labels: list[bytes] = []
 
     def __len__(self) -> int:
         return self.summary.utterances
 
-    def _paths(self, column: str) -> list[str]:
-        paths = [_shard_path(self.folder, self.name, column, i) for i in range(self.summary.shards)]
-        for path in paths:
-            if not path.is_file():
-                raise UserError(f"{path}: this shard is missing")
-        return list(map(native_name, paths))
+    @functools.cached_property
+    def index(self) -> np.ndarray:
+        """An `index.ENTRY` for each utterance, in the order of their shards."""
+        if not self._indexed:
+            entries = []
+            for shard in range(self.summary.shards):
+                with self._reading("labels"):
+                    reader = self._shard("labels", shard)
+                    records = reader.read(0, reader.num_records())
+                for number, record in enumerate(records):
+                    self._all_labels.append(record)
+                    entries.append(index_entry(shard, number, Label.from_bytes(record)))
+            index = np.array(entries, ENTRY)
+        elif not (path := self.folder / f"{self.name}.index").is_file():
+            raise UserError(f"{path}: this index is missing")
+        else:
+            fits = (local := local_file(path)).stat().st_size == len(self) * ENTRY.itemsize
+            index = np.asarray(np.memmap(local, ENTRY, "r")) if fits else np.zeros(0)
+        if len(index) != len(self):
+            raise UserError(f"{self.folder / self.name}: its index is damaged")
+        return index
+
+    @functools.cached_property
+    def labels(self) -> Sequence[Label]:
+        return _Labels(self)
+
+    @property
+    def speakers(self) -> Speakers:
+        """Of the utterances that are not known to be silent."""
+        return self._speakers()
+
+    def _group_speakers(self) -> Speakers:
+        silent = self.index["words"] == 0
+        return Speakers(self.index, np.flatnonzero(~silent) if silent.any() else None)
+
+    def read(self, column: str, index: int) -> bytes:
+        return self._held.get((column, index)) or self.read_many(column, [index])[0]
+
+    def read_many(self, column: str, indices: Sequence[int] | Indices) -> list[bytes]:
+        """Neighbours in one shard are read together."""
+        entries = self.index[np.asarray(indices, np.int64)]
+        if column == "labels" and not self._indexed:  # Stored in groups too large to seek in.
+            return [self._all_labels[index] for index in indices]
+
+        def read(run: tuple[int, list[int]]) -> list[bytes]:
+            with self._reading(column):
+                return self._shard(column, run[0]).read(run[1])
+
+        places = zip(entries["shard"].tolist(), entries["record"].tolist(), strict=True)
+        runs = [(s, [r for _, r in run]) for s, run in itertools.groupby(places, lambda p: p[0])]
+        waits = is_remote(self.folder) and len(runs) > 1
+        found = threaded(read, runs, _REMOTE_READERS) if waits else map(read, runs)
+        return list(itertools.chain.from_iterable(found))
+
+    def read_labels(self, indices: Sequence[int] | Indices) -> list[Label]:
+        return list(map(Label.from_bytes, self.read_many("labels", indices)))
+
+    def sample_labels(self, limit: int = 200_000) -> Iterator[Label]:
+        """All, or runs of them from all over the split, as for training a text tokenizer."""
+        starts = range(0, len(self), 256)
+        for start in starts[:: -(-len(self) // limit)]:
+            yield from self.labels[start : start + 256]
+
+    def audio(self, index: int) -> Samples:
+        return decode_flac(self.read("audio", index))
+
+    def holding(self, columns: Sequence[str], indices: Indices) -> "Split":
+        """A view of this split that has those records in memory."""
+        view = copy.copy(self)
+        view._held = {
+            (column, index): record
+            for column in columns
+            for index, record in zip(indices.tolist(), self.read_many(column, indices), strict=True)
+        }
+        return view
 
     @contextlib.contextmanager
     def _reading(self, column: str) -> Iterator[None]:
@@ -66,25 +156,23 @@ class Split:
             name = f"{self.folder / self.name}.{column}"
             raise UserError(f"{name}: a shard is damaged ({first_line(error)})") from None
 
-    @functools.cached_property
-    def labels(self) -> list[Label]:
-        labels: list[Label] = []
-        with self._reading("labels"):
-            for path in self._paths("labels"):
-                with contextlib.closing(ArrayRecordReader(path)) as reader:
-                    labels += map(Label.from_bytes, reader.read_all())
-            if len(labels) != len(self):
-                raise RuntimeError(f"{len(labels)} of {len(self)} records remain")
-        return labels
 
-    def read(self, column: str, index: int) -> bytes:
-        with self._reading(column):
-            if column not in self._columns:
-                self._columns[column] = ArrayRecordDataSource(self._paths(column))
-            return self._columns[column][index]
+class _Labels(Sequence[Label]):
+    def __init__(self, split: Split) -> None:
+        self._split = split
+        self._label = functools.lru_cache(_CACHED_LABELS)(lambda i: split.read_labels([i])[0])
 
-    def audio(self, index: int) -> Samples:
-        return decode_flac(self.read("audio", index))
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self._split.read_labels(range(len(self))[index])
+        return self._label(range(len(self))[index])
+
+    def __iter__(self) -> Iterator[Label]:
+        for start in range(0, len(self), 1024):
+            yield from self[start : start + 1024]
 
 
 class DataSet:
@@ -92,62 +180,19 @@ class DataSet:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = locate(folder)
-        header = schema.parse(_Header, FORMAT.read_header(self.folder), str(self.folder))
+        header = schema.parse(DataSetHeader, FORMAT.read_header(self.folder), str(self.folder))
         self.fingerprint = header.fingerprint
-        self.splits = {name: Split(self.folder, name, s) for name, s in header.splits.items()}
+        self.splits = {
+            name: Split(self.folder, name, summary, header.indexed)
+            for name, summary in header.splits.items()
+        }
 
     def __getitem__(self, split: str) -> Split:
         if split not in self.splits:
             raise UserError(f"{self.folder}: no split '{split}'; it has {', '.join(self.splits)}")
         return self.splits[split]
 
-
-class DataSetWriter:
-    def __init__(self, folder: Path, destination: Path) -> None:
-        self.folder, self._destination = folder, destination
-        self.splits: dict[str, SplitSummary] = {}
-        self.digest = hashlib.sha256()
-        self._writers: dict[str, dict[str, ArrayRecordWriter]] = {}
-        self._shard_bytes: dict[str, int] = {}
-
-    def add(self, split: str, label: Label, **columns: bytes) -> None:
-        if not _SPLIT_NAME.fullmatch(split):
-            raise UserError(f"{label.id}: a split's name holds only a-z, 0-9, '-', '_' and '.'")
-        columns["labels"] = label.to_bytes()
-        summary = self.splits.setdefault(split, SplitSummary())
-        if split not in self._writers:
-            self._writers[split] = {c: self._open(split, c, summary.shards) for c in columns}
-            self._shard_bytes[split] = 0
-            summary.shards += 1
-        for column, record in columns.items():
-            self._writers[split][column].write(record)
-            self._shard_bytes[split] += len(record)
-            self.digest.update(split.encode() + record)
-        summary.utterances += 1
-        summary.seconds += label.seconds
-        if self._shard_bytes[split] >= _SHARD_BYTES:
-            self.close_shard(split)
-
-    def _open(self, split: str, column: str, shard: int) -> ArrayRecordWriter:
-        # Labels are read all at once; other columns at random, and they compress no further.
-        options = "group_size:1024" if column == "labels" else "group_size:1,uncompressed"
-        return ArrayRecordWriter(str(_shard_path(self.folder, split, column, shard)), options)
-
-    def close_shard(self, split: str) -> None:
-        for column, writer in self._writers.pop(split, {}).items():
-            writer.close()
-            shard = _shard_path(self.folder, split, column, self.splits[split].shards - 1)
-            hand_over(shard, self._destination)
-
-
-@contextlib.contextmanager
-def write_data_set(folder: Path) -> Iterator[DataSetWriter]:
-    """The data set appears at `folder` only once it is complete."""
-    with new_folder(folder) as scratch:
-        writer = DataSetWriter(scratch, folder)
-        try:
-            yield writer
-        finally:
-            for split in writer.splits:
-                writer.close_shard(split)
-        FORMAT.write_header(scratch, asdict(_Header(writer.digest.hexdigest(), writer.splits)))
+    @property
+    def training_splits(self) -> dict[str, Split]:
+        held_out = {"validation": self["validation"]} if "validation" in self.splits else {}
+        return {"train": self["train"], **held_out}

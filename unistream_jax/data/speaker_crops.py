@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +13,7 @@ from unistream_jax.audio.loudness import speech_gain, speech_level
 from unistream_jax.audio.mel import HOP, MEL_BINS, MEL_RATE, compress, mel_magnitudes
 from unistream_jax.audio.timebase import Samples
 from unistream_jax.data.disguise import Disguise
+from unistream_jax.data.index import Speakers
 from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
 from unistream_jax.losses.work import Work
@@ -75,15 +75,11 @@ def random_crop(clip: np.ndarray, frames: int, rng: np.random.Generator) -> np.n
 class SpeakerPairs:
     """Draws a speaker by the square root of their hours, so that no few of them dominate."""
 
-    def __init__(self, split: "Split", indices: Iterable[int]) -> None:
-        by_speaker: dict[str, list[int]] = defaultdict(list)
-        for index in indices:
-            by_speaker[split.labels[index].speaker].append(index)
-        if not by_speaker:
+    def __init__(self, split: "Split", speakers: Speakers) -> None:
+        if not len(speakers):
             raise UserError(f"{split.folder}: the split '{split.name}' holds no speech")
-        self.utterances = [np.array(own) for own in by_speaker.values()]
-        seconds = [sum(split.labels[index].seconds for index in own) for own in self.utterances]
-        self._chances = np.sqrt(seconds) / np.sqrt(seconds).sum()
+        self.utterances, roots = speakers, np.sqrt(speakers.samples())
+        self._chances = roots / roots.sum()
 
     def draw(
         self, rows: int, key: tuple[int, ...]
@@ -107,8 +103,7 @@ class SpeakerSampler:
     new_voices: Disguise | None = None  # Changes all of a speaker's crops in a batch alike.
 
     def __post_init__(self) -> None:
-        spoken = (index for index, label in enumerate(self.split.labels) if label.words != ())
-        self.pairs = SpeakerPairs(self.split, spoken)
+        self.pairs = SpeakerPairs(self.split, self.split.speakers)
         self._clip = cached_clips(
             self.split,
             lambda index: clip_frames(self.split.audio(index), self.on_mel),

@@ -1,6 +1,5 @@
 """The columns of a data set of speech tokens, and crops of it for the token-to-mel network."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,10 +18,16 @@ MELS_PER_TOKEN = 3
 TOKEN_SAMPLES = MELS_PER_TOKEN * HOP
 TOKEN_RATE = SAMPLE_RATE / TOKEN_SAMPLES
 TOKEN_VALUES = MELS_PER_TOKEN * MEL_BINS
+BATCH_MELS = 4096 * MELS_PER_TOKEN
 
 
 def token_count(samples: int) -> int:
     return -(-samples // TOKEN_SAMPLES)
+
+
+def token_bucket(mels: int) -> int:
+    """The length that a clip is padded to, so that only each power of 2 compiles."""
+    return MELS_PER_TOKEN * max(64, 1 << ((mels - 1) // MELS_PER_TOKEN).bit_length())
 
 
 def token_columns(
@@ -40,11 +45,6 @@ def token_columns(
 class TokenSplit:
     split: "Split"
 
-    def __post_init__(self) -> None:
-        self._by_speaker: dict[str, list[int]] = defaultdict(list)
-        for index, label in enumerate(self.split.labels):
-            self._by_speaker[label.speaker].append(index)
-
     def tokens(self, index: int) -> Int[np.ndarray, " tokens"]:
         return np.frombuffer(self.split.read("tokens", index), "<u2").astype(np.int32)
 
@@ -53,8 +53,9 @@ class TokenSplit:
 
     def voice(self, index: int, rng: np.random.Generator) -> Float[np.ndarray, " speaker"]:
         """The vector of any utterance by the same speaker, as a voice prompt would be."""
-        same = self._by_speaker[self.split.labels[index].speaker]
-        return np.frombuffer(self.split.read("speaker", same[rng.integers(len(same))]), "<f4")
+        same = self.split.speakers.of(index)
+        other = int(same[rng.integers(len(same))]) if len(same) else index
+        return np.frombuffer(self.split.read("speaker", other), "<f4")
 
     def crops(self, rows: int, length: int, key: tuple[int, ...], share: Share) -> "TokenCrops":
         crops = TokenCrops.empty(

@@ -2,17 +2,19 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from unistream_jax.audio.mel import MEL_BINS, compress, mel_magnitudes
 from unistream_jax.data.augment import Augmentation, Clip
+from unistream_jax.data.index import Speakers
 from unistream_jax.data.share import Share
 from unistream_jax.data.speaker_crops import SpeakerPairs, cached_clips, levelled
-from unistream_jax.data.speech_tokens import MELS_PER_TOKEN, TOKEN_RATE, token_count
+from unistream_jax.data.speech_tokens import MELS_PER_TOKEN, TOKEN_RATE, TOKEN_SAMPLES
 from unistream_jax.errors import UserError
 from unistream_jax.losses.work import Work
 
@@ -65,15 +67,31 @@ class SpelledRows:
     augmentation: Augmentation
 
     def __post_init__(self) -> None:
-        labels = enumerate(self.split.labels)
-        self.usable = [i for i, x in labels if x.text and token_count(x.samples) <= self.tokens]
-        if not self.usable:
+        index = self.split.index
+        fits = index["samples"] <= self.tokens * TOKEN_SAMPLES
+        self.usable = np.flatnonzero(index["transcribed"] & fits)
+        if not len(self.usable):
             raise UserError(
                 f"{self.split.folder}: the split '{self.split.name}' has no transcribed utterance "
                 f"that fits a row of {self.tokens / TOKEN_RATE:g} s"
             )
-        self._pairs = SpeakerPairs(self.split, self.usable)
+        self._pairs = SpeakerPairs(self.split, Speakers(index, self.usable))
         self._clip = cached_clips(self.split, lambda i: centred_clip(self.split, i), MEL_BINS)
+
+    @classmethod
+    def of(
+        cls, splits: Mapping[str, "Split"], tokens: int, augmentation: Augmentation
+    ) -> dict[str, Self]:
+        """Only `train` is augmented."""
+        own = {"train": augmentation}
+        return {name: cls(x, tokens, own.get(name, Augmentation())) for name, x in splits.items()}
+
+    @staticmethod
+    def check_size(rows: int, tokens: int) -> None:
+        if rows < 2 or rows % 2:
+            raise UserError(f"rows must be even, since speakers come in pairs; not {rows}")
+        if tokens < 1:
+            raise UserError(f"row_tokens must be above 0, not {tokens}")
 
     def batch(self, rows: int, key: tuple[int, ...], share: Share) -> SpelledMels:
         held, (speakers, firsts) = share.of(rows), self._pairs.draw(rows, key)

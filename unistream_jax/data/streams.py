@@ -1,15 +1,19 @@
 """Grain streams of batches. Batch `n` depends on `n` alone, so a run resumes from its step."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import grain
 import numpy as np
 
+from unistream_jax.data.packed_source import PackedSource
 from unistream_jax.data.row_source import RowSource
 from unistream_jax.data.rows import Rows, RowShape, pack_row, stack_rows
 from unistream_jax.data.share import Share
 
 Batch = dict[str, Rows]
+S = TypeVar("S", bound=PackedSource)
+_LANE_ROWS = 16
 _ENDLESS = grain.MapDataset.range(2**31)
 
 
@@ -17,8 +21,29 @@ def common_shape(sources: Sequence[RowSource]) -> RowShape:
     return RowShape(*map(int, np.max([source.shape for source in sources], axis=0)))
 
 
-def _rows(source: RowSource, shape: RowShape) -> grain.MapDataset[Rows]:
-    return grain.MapDataset.range(len(source)).map(lambda row: source.row(row, shape))
+def dealt_rows(
+    sources: Sequence[S], weights: Sequence[float], rows: int, seed: int, share: Share
+) -> grain.MapDataset[list[tuple[S, int]]]:
+    """For each batch, this host's rows as (source, row).
+
+    A batch is cut into lanes, and each lane walks blocks of its own. So a host plans only the
+    blocks of its lanes, however many hosts there are.
+    """
+    width = rows
+    if any(source.in_blocks for source in sources):
+        width = max(size for size in range(1, _LANE_ROWS + 1) if rows % size == 0)
+
+    def shuffled(number: int, lane: int) -> grain.MapDataset[tuple[S, int]]:
+        source = sources[number]
+        row_at = source.walk(seed + number, lane, rows // width)
+        return grain.MapDataset.range(2**40).map(lambda position: (source, row_at(position)))
+
+    own = [divmod(row, width) for row in share.of(rows)]
+    lanes = {
+        lane: grain.MapDataset.mix([shuffled(n, lane) for n in range(len(sources))], weights)
+        for lane in dict(own)
+    }
+    return _ENDLESS.map(lambda n: [lanes[lane][n * width + row] for lane, row in own])
 
 
 def training_stream(
@@ -29,11 +54,10 @@ def training_stream(
     share: Share = Share(),
 ) -> grain.MapDataset[Rows]:
     """Endless batches in which each source's part of the audio is its duration times repeats."""
-    shape, own = common_shape(sources), share.of(rows)
-    shuffled = [_rows(s, shape).shuffle(seed + i).repeat() for i, s in enumerate(sources)]
+    shape = common_shape(sources)
     weights = [r * s.seconds / s.seconds_per_row for s, r in zip(sources, repeats, strict=True)]
-    mixed = grain.MapDataset.mix(shuffled, weights)
-    return _ENDLESS.map(lambda n: stack_rows([mixed[n * rows + row] for row in own]))
+    dealt = dealt_rows(sources, weights, rows, seed, share)
+    return dealt.map(lambda batch: stack_rows([source.row(row, shape) for source, row in batch]))
 
 
 def validation_batches(
@@ -41,10 +65,14 @@ def validation_batches(
 ) -> list[Rows]:
     """`count` batches that hold no row twice; empty rows fill them where the data runs out."""
     shape = common_shape(sources)
-    every_row = grain.MapDataset.concatenate([_rows(s, shape) for s in sources]).shuffle(0)
+    listed = [(source, row) for source in sources for row in range(len(source.first_rows))]
+    every_row = grain.MapDataset.source(listed).shuffle(0)
 
     def row(index: int) -> Rows:
-        return every_row[index] if index < len(every_row) else pack_row([], shape)
+        if index >= len(listed):
+            return pack_row([], shape)
+        source, number = every_row[index]
+        return source.row(number, shape)
 
     return [stack_rows([row(n * rows + i) for i in share.of(rows)]) for n in range(count)]
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from unistream_jax.data.labels import Label
+from unistream_jax.data.packed_source import PackedSource, Plan
 from unistream_jax.data.packing import plan_rows
 from unistream_jax.data.sequence import NO_TARGET, Rejected
 from unistream_jax.data.speech_tokens import TOKEN_RATE, TokenSplit, token_count
@@ -110,26 +111,28 @@ def pack_tracks(sentences: Sequence[Sentence], layout: TrackLayout, length: int)
     return row
 
 
-class TrackSource:
-    """A split's rows, planned up front. `rejections` counts the utterances left out, by reason."""
+class TrackSource(PackedSource[tuple[int, Label]]):
+    """A split's speech tokens as packed rows."""
+
+    columns = ("tokens", "speaker")
 
     def __init__(
         self, split: "Split", layout: TrackLayout, text: TextTokenizer, length: int, seed: int
     ) -> None:
-        self._data, self._layout, self._text, self._length = TokenSplit(split), layout, text, length
-        self.rejections: Counter[str] = Counter()
-        self.usable: list[int] = []
-        for index, label in enumerate(split.labels):
+        self._layout, self._text, self._length, self._seed = layout, text, length, seed
+        super().__init__(split, seed)
+
+    def _plan(self, labels: dict[int, Label], number: int) -> Plan[tuple[int, Label]]:
+        usable, rejections = [], Counter[str]()
+        for index, label in labels.items():
             try:
                 self._check(label)
-                self.usable.append(index)
+                usable.append((index, label))
             except Rejected as reason:
-                self.rejections[str(reason)] += 1
-        lengths = [token_count(split.labels[index].samples) + 2 for index in self.usable]
-        self._rows = plan_rows(lengths, length, np.random.default_rng(seed))
-
-    def __len__(self) -> int:
-        return len(self._rows)
+                rejections[str(reason)] += 1
+        lengths = [token_count(label.samples) + 2 for _, label in usable]
+        rows = plan_rows(lengths, self._length, np.random.default_rng([self._seed, number]))
+        return [[usable[entry] for entry in row] for row in rows], rejections
 
     def _check(self, label: Label) -> None:
         text, speech = len(text_tokens(self._text, label.text)), token_count(label.samples)
@@ -148,11 +151,11 @@ class TrackSource:
 
     def row(self, row: int, rng: np.random.Generator, open_language: float = 0) -> Tracks:
         """`open_language` is the chance that an utterance's language is withheld."""
-        sentences = []
-        for index in (self.usable[entry] for entry in self._rows[row]):
-            label, speech = self._data.split.labels[index], self._data.tokens(index)
+        sentences, (split, entries) = [], self.entries(row)
+        for index, label in entries:
+            speech = TokenSplit(split).tokens(index)
             tag = None if rng.random() < open_language else label.language
-            text, voice = text_tokens(self._text, label.text), self._data.voice(index, rng)
+            text, voice = text_tokens(self._text, label.text), TokenSplit(split).voice(index, rng)
             under_way = self._under_way(label, len(speech))
             sentences.append(
                 Sentence(speech, text, self._layout.language_row(tag), voice, under_way)

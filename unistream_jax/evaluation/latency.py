@@ -10,7 +10,7 @@ import numpy as np
 from unistream_jax.errors import UserError
 from unistream_jax.streaming.flashtts.session import FlashSession, Latency
 from unistream_jax.streaming.flashtts.token_stream import Drafting
-from unistream_jax.text.segments import spaced
+from unistream_jax.text.words import spaced
 
 
 def paced_latency(session: FlashSession, text: str, words_per_second: float) -> Latency:

@@ -1,5 +1,6 @@
 """What scoring needs from a judge, and the judge that a name stands for."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from unistream_jax.judges.whisper import Whisper
 class Recognizer(Protocol):
     name: str
 
-    def transcribe(self, samples: Samples, language: str = "") -> str: ...
+    def transcribe(self, clips: Sequence[Samples], languages: Sequence[str]) -> list[str]: ...
 
 
 class SpeakerJudge(Protocol):
@@ -26,7 +27,7 @@ class SpeakerJudge(Protocol):
     def embed(self, samples: Samples) -> Float[np.ndarray, " speaker"]: ...
 
 
-def open_recognizer(name: str) -> Recognizer:
+def open_recognizer(name: str) -> Whisper | Wav2Vec2:
     kinds = architectures(name)
     if "WhisperForConditionalGeneration" in kinds:
         return Whisper(name)

@@ -1,1 +1,1 @@
-"""Word times from a recogniser's output."""
+"""Transcript voting, word times and their merging. Arrays in, and no models."""

@@ -1,14 +1,17 @@
 """Word times from a character CTC model's scores."""
 
+import functools
+import itertools
 import string
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from unistream_jax.corpora.utterance import Word
-from unistream_jax.errors import UserError
+from unistream_jax.labels.timing import Timing, Unaligned
+from unistream_jax.text.words import word_key
 
 # CTC marks a letter with a short spike inside its sound, so a word is wider than its spikes.
 _LEAD_SECONDS, _TAIL_SECONDS = 0.03, 0.10
@@ -24,6 +27,8 @@ def best_path(
     log_probs: Float[np.ndarray, "frames symbols"], targets: Sequence[int], blank: int
 ) -> Int[np.ndarray, " frames"]:
     """The likeliest CTC path: for each frame an index into `targets`, or -1 for a blank."""
+    if len(targets) > len(log_probs):
+        raise Unaligned("the audio is too short for its transcript")
     states = np.full(2 * len(targets) + 1, blank)
     states[1::2] = targets
     skip_cost = np.where(states[2:] != states[:-2], 0.0, -np.inf)
@@ -37,7 +42,7 @@ def best_path(
         score = options.max(axis=0) + scores[states]
     state = len(states) - 1 - int(score[-2] > score[-1])
     if score[state] == -np.inf:
-        raise UserError("the audio is too short for its transcript")
+        raise Unaligned("the audio is too short for its transcript")
     path = np.empty(len(log_probs), np.int64)
     for frame in reversed(range(len(log_probs))):
         path[frame] = state // 2 if state % 2 else -1
@@ -45,29 +50,59 @@ def best_path(
     return path
 
 
+@dataclass(frozen=True)
+class Alphabet:
+    """A CTC model's symbols by index. With `utf8`, they are the 256 bytes."""
+
+    symbols: Sequence[str]
+    blank: int
+    separator: int
+    utf8: bool = False
+
+    @functools.cached_property
+    def _indices(self) -> dict[str, int]:
+        return {symbol.lower(): index for index, symbol in enumerate(self.symbols)}
+
+    def spell(self, word: str) -> list[int | None]:
+        """None stands for a character that the model cannot write."""
+        if self.utf8:
+            return [
+                None if chr(byte).isdigit() and byte < 128 else byte
+                for byte in word_key(word).encode()
+            ]
+        letters = _LETTER_NAMES.get(word_key(word), word_key(word))
+        bare = (unicodedata.normalize("NFKD", letter)[0] for letter in letters)
+        found = map(self._indices.get, letters, map(self._indices.get, bare))
+        return [None if index == self.separator else index for index in found]
+
+    def read(self, log_probs: Float[np.ndarray, "frames symbols"]) -> str:
+        """The likeliest symbol of each frame, as text."""
+        best = [int(s) for s, _ in itertools.groupby(log_probs.argmax(-1)) if s != self.blank]
+        if self.utf8:
+            return " ".join(bytes(best).decode(errors="ignore").split())
+        letters = (" " if s == self.separator else self.symbols[s] for s in best)
+        return " ".join("".join(x for x in letters if len(x) == 1).lower().split())
+
+
 def align_words(
     log_probs: Float[np.ndarray, "frames symbols"],
     words: Sequence[str],
-    alphabet: Sequence[str],
-    blank: int,
+    alphabet: Alphabet,
     frame_seconds: float,
-) -> tuple[Word, ...]:
-    """Ordered times for every word. What the alphabet lacks, like a digit, matches any letter."""
-    symbols = {symbol.lower(): index for index, symbol in enumerate(alphabet)}
-    separator, wildcard = symbols.pop("|"), int(log_probs.shape[1])
-    any_letter = np.delete(log_probs, [blank, separator], axis=1).max(axis=1)
-    targets: list[int] = []
-    owners: list[int] = []
-    for index, word in enumerate(words):
-        letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKD", word.lower())))
-        letters = _LETTER_NAMES.get(letters, letters)
-        spelling = [symbols.get(letter, wildcard) for letter in letters or "?"]
-        targets += [*spelling, separator]
-        owners += [index] * len(spelling) + [-1]
-    if len(targets) - 1 > len(log_probs):
-        raise UserError("the audio is too short for its transcript")
-    path = best_path(np.column_stack([log_probs, any_letter]), targets[:-1], blank)
+) -> Timing:
+    """Ordered times for every word. What the alphabet lacks matches any letter, as a guess.
 
+    The score is the mean probability of the letters where they were placed.
+    """
+    blank, separator, wildcard = alphabet.blank, alphabet.separator, int(log_probs.shape[1])
+    spellings = [[s for part in word.split() for s in alphabet.spell(part)] for word in words]
+    targets = [wildcard if s is None else s for each in spellings for s in (*each, separator)]
+    owners = [owner for i, each in enumerate(spellings) for owner in (*[i] * len(each), -1)]
+    if 2 * targets.count(wildcard) > len(targets) - len(words):
+        raise Unaligned("the aligner's alphabet lacks most of its letters")
+    any_letter = np.delete(log_probs, [blank, separator], axis=1).max(axis=1)
+    scores = np.column_stack([log_probs, any_letter])
+    path = best_path(scores, targets[:-1], blank)
     owner = np.array(owners)[path]  # A blank's -1 reads the last separator's -1.
     spikes = np.flatnonzero(owner >= 0)
     every_word = np.arange(len(words))
@@ -76,7 +111,6 @@ def align_words(
     shared = np.minimum(1, (first[1:] - last[:-1]) / (_LEAD_SECONDS + _TAIL_SECONDS))
     starts = np.maximum(first - _LEAD_SECONDS * np.append(1, shared), 0)
     ends = np.minimum(last + _TAIL_SECONDS * np.append(shared, 1), len(log_probs) * frame_seconds)
-    return tuple(
-        Word(word, round(float(start), 3), round(float(end), 3))
-        for word, start, end in zip(words, starts, ends, strict=True)
-    )
+    score = float(np.exp(scores[spikes, np.array(targets)[path[spikes]]]).mean())
+    guessed = np.array([None in spelling for spelling in spellings])
+    return Timing(np.column_stack([starts, ends]), guessed, score)

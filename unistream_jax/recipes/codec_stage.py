@@ -89,7 +89,7 @@ class CodecStage(DataStage, ModelStage):
         return codec_learner(objective, start.params)
 
     def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
-        splits, codec = self.training_splits(run.data(self)), start.config.cyclecodec
+        splits, codec = run.data(self).training_splits, start.config.cyclecodec
         assert codec is not None
         disguises = {
             "train": (self.disguise, self.new_voices),

@@ -26,6 +26,7 @@ class Stage(abc.ABC):
 
     name: str
     output: ClassVar[str]
+    on_all_hosts: ClassVar[bool] = False  # Otherwise, on the first host alone.
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -43,10 +44,10 @@ class Stage(abc.ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingStage(Stage):
-    """Runs on every host of a job. Any other stage runs on the first host alone."""
-
     training: Training
     validation_batches: int = 4
+
+    on_all_hosts = True
 
     @property
     @abc.abstractmethod

@@ -34,7 +34,13 @@ def muon(steps: int, learning_rate: float = 8e-3) -> Training:
 
 
 def tiny_unistream(
-    asr_augmentation: Augmentation, views: int, tts_steps: int, asr_steps: int, unified_steps: int
+    asr_augmentation: Augmentation,
+    views: int,
+    tts_steps: int,
+    asr_steps: int,
+    unified_steps: int,
+    rows: int = 8,
+    row_length: int = 128,
 ) -> tuple[Stage, ...]:
     """Every stage that follows the tokenizer's.
 
@@ -58,8 +64,12 @@ def tiny_unistream(
     asr_layout, tts_layout = AsrLayout(window=24), TimeAlignedLayout(voice_frames=10, window=28)
     return latents + two_stages(
         PRESETS["tiny"],
-        AsrTask(sources=(Source("asr_latents"),), rows=8, row_length=128, layout=asr_layout),
-        TtsTask(sources=(Source("tts_latents"),), rows=8, row_length=128, layout=tts_layout),
+        AsrTask(
+            sources=(Source("asr_latents"),), rows=rows, row_length=row_length, layout=asr_layout
+        ),
+        TtsTask(
+            sources=(Source("tts_latents"),), rows=rows, row_length=row_length, layout=tts_layout
+        ),
         tts_training=muon(tts_steps, 1.2e-2),
         asr_training=muon(asr_steps, 1.2e-2),
         unified_training=muon(unified_steps),

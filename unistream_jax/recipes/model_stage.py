@@ -10,7 +10,6 @@ import grain
 import jax
 from jaxtyping import PyTree
 
-from unistream_jax.data.shards import DataSet, Split
 from unistream_jax.data.share import Share
 from unistream_jax.locations import is_remote
 from unistream_jax.recipes.experiment import Run, TrainingStage
@@ -49,11 +48,6 @@ class ModelStage(TrainingStage):
     @abc.abstractmethod
     def blank_batch(self, start: ModelFolder) -> PyTree:
         """A batch of the right shapes, made without data."""
-
-    @staticmethod
-    def training_splits(data: DataSet) -> dict[str, Split]:
-        held_out = {"validation": data["validation"]} if "validation" in data.splits else {}
-        return {"train": data["train"], **held_out}
 
     def drawn(
         self, run: Run, sources: Mapping[str, T], batch: Callable[[T, tuple[int, ...]], PyTree]

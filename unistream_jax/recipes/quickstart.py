@@ -1,7 +1,7 @@
 """The quickstart's experiment: a small Uni-Stream, trained from nothing on a Piper corpus."""
 
 from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
-from unistream_jax.recipes.corpus_stages import PiperCorpusStage
+from unistream_jax.recipes.corpus.synthetic import PiperCorpusStage
 from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.from_scratch import RECORDING_CONDITIONS, muon, tiny_unistream
 from unistream_jax.recipes.tokenizer_stage import TokenizerStage

@@ -14,7 +14,7 @@ from unistream_jax.errors import Preempted
 from unistream_jax.folders import FolderFormat, is_finished, remove_scratch
 from unistream_jax.locations import locate
 from unistream_jax.progress import say
-from unistream_jax.recipes.experiment import Experiment, Run, Stage, TrainingStage
+from unistream_jax.recipes.experiment import Experiment, Run, Stage
 from unistream_jax.recipes.stage_settings import check_unchanged, record_settings
 from unistream_jax.recipes.work_lock import locked
 from unistream_jax.train import hosts
@@ -72,7 +72,7 @@ def _run_stage(run: Run, stage: Stage) -> None:
     say(f"{stage.name}: starting")
     started = time.perf_counter()
     hosts.on_leader(begin)
-    if isinstance(stage, TrainingStage):
+    if stage.on_all_hosts:
         stage.run(run)
     else:
         hosts.on_leader(functools.partial(stage.run, run))

@@ -59,7 +59,7 @@ class TokenizerStage(DataStage, TrainingStage):
 
     def run(self, run: Run) -> None:
         data, seed = run.data(self), run.seed(self.name)
-        words = [word.text for label in data["train"].labels for word in label.words or ()]
+        words = [word.text for label in data["train"].sample_labels() for word in label.words or ()]
         text = TextTokenizer.train(words, self.text_tokens)
         rows, rng = MelRows(data["train"], text, self.row_frames), np.random.default_rng(seed)
         count = _FRAMES_FOR_PRINCIPAL_COMPONENTS // self.row_frames + 1

@@ -76,19 +76,16 @@ class UniStreamFeeder:
         ]
 
     def _report(self, task: str, source: RowSource) -> dict[str, object]:
-        rejected = ", ".join(f"{count} ({why})" for why, count in source.rejections.most_common())
         if not len(source):
-            raise UserError(
-                f"{source.split.folder}: no {task} example is left; rejected {rejected}"
-            )
+            raise UserError(f"{source.split.folder}: no {task} example is left; {source.rejected}")
         say(
             f"{self.stage}: {task} has {source.utterances} examples, "
-            f"{source.seconds / 3600:.2f} h, {source.padding:.1%} padding; "
-            f"rejected {rejected or 'none'}"
+            f"{source.seconds / 3600:.2f} h, {source.padding:.1%} padding; {source.rejected}"
         )
         return {
             "examples": source.utterances,
             "rejected": source.rejections,
+            "rejected_among": source.sampled,
             "rows": len(source),
             "padding": source.padding,
         }

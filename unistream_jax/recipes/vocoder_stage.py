@@ -55,7 +55,7 @@ class VocoderStage(DataStage, ModelStage):
             speech = sampler.batch(self.rows, key, share).speech
             return speech.reshape(len(speech), -1)
 
-        splits = self.training_splits(run.data(self))
+        splits = run.data(self).training_splits
         samplers = {
             n: SpeakerSampler(s, self.crop_frames + 2, on_mel=False) for n, s in splits.items()
         }

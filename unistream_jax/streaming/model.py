@@ -69,8 +69,6 @@ class StreamingModel(Speaking):
         """Starts a stream of speech like `voice`: an audio file, or a pair (samples, rate)."""
         if self.config.tts is None:
             raise UserError(f"{self.name}: was not trained to speak")
-        if language:
-            raise UserError(f"{self.name}: is a Uni-Stream, which takes no language")
         sampling, student = sampling or self.sampling, self.config.mean_flow_head
         if student and (
             sampling.branch_weights != self.config.sampling.branch_weights
@@ -82,7 +80,7 @@ class StreamingModel(Speaking):
         head = MeanFlowHead(student.head) if student else None
         step = TtsStep(self._network, self._tokenizer, self.config.tts, head)
         prompt = None if voice is None else voice_prompt(voice, self.config.tts.voice_frames)
-        return TtsSession(step, self._params, self.text, prompt, sampling, seed)
+        return TtsSession(step, self._params, self.text, prompt, sampling, seed, language)
 
     def transcribe(self, samples: ArrayLike, rate: int) -> list[HeardWord]:
         """A whole clip through one session."""

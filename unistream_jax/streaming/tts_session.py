@@ -17,8 +17,8 @@ from unistream_jax.data.tts_layouts import Block, PendingWords
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.streaming.tts_step import READ_WIDTH, Reading, TtsStep
+from unistream_jax.text.spoken_form import SpokenText
 from unistream_jax.text.tokenizer import TextTokenizer
-from unistream_jax.text.words import WordSplitter
 
 _BRANCH_HAS_TEXT = (True, True, False)
 _VOICE_CHUNK_FRAMES = 15
@@ -39,6 +39,7 @@ class TtsSession:
         voice: Samples | None,
         sampling: Sampling,
         seed: int,
+        language: str | None = None,
     ) -> None:
         self._step, self._params, self._text = step, params, text
         self._layout, self._markers = step.layout, step.model.config.markers
@@ -47,7 +48,7 @@ class TtsSession:
         self._guidance = jax.device_put(
             (np.array(sampling.branch_weights, np.float32), np.float32(sampling.temperature))
         )
-        self._splitter = WordSplitter()
+        self._splitter = SpokenText(language)
         self._words: PendingWords = deque()
         self._block: Block | None = None
         self._frames_left = self._frames_spoken = self._tokens_fed = 0
@@ -73,7 +74,9 @@ class TtsSession:
 
     def close(self) -> Iterator[Samples]:
         """Ends the text, and yields the remaining audio."""
-        self._accept(self._splitter.close())
+        splitter = copy.copy(self._splitter)
+        self._accept(splitter.close())
+        self._splitter = splitter
         self._closed = True
         return self._audio()
 

@@ -1,1 +1,1 @@
-"""The text tokenizer and the incremental word splitter."""
+"""The text tokenizer, word splitting and spoken forms."""

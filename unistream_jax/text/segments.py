@@ -5,24 +5,15 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
+from unistream_jax.text.spoken_form import SpokenText
 from unistream_jax.text.tokenizer import TextTokenizer
-from unistream_jax.text.words import WordSplitter
+from unistream_jax.text.words import UNSPACED, spaced
 
-# Thai, Lao, Burmese, Khmer, kana, Han, and their punctuation.
-_UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff"
-    "\uff01-\uff0f\uff1a-\uff1f\uff61-\uff9f\U00020000-\U0003ffff]"
-)
 _SENTENCE_END = re.compile("[.!?\u3002\uff01\uff1f][\"'\u201d\u2019)]*$")
 
 
-def spaced(text: str) -> str:
-    """In a script without spaces, each character counts as a word."""
-    return _UNSPACED.sub(r" \g<0> ", text)
-
-
 def _word_tokens(tokenizer: TextTokenizer, word: str) -> tuple[int, ...]:
-    return tuple(tokenizer.encode(word)) if _UNSPACED.match(word) else tokenizer.encode_word(word)
+    return tuple(tokenizer.encode(word)) if UNSPACED.match(word) else tokenizer.encode_word(word)
 
 
 def text_tokens(tokenizer: TextTokenizer, text: str) -> list[int]:
@@ -41,21 +32,21 @@ class Segmenter:
     `segments` does not depend on how the text is cut into pieces. None of them is empty.
     """
 
-    def __init__(self, tokenizer: TextTokenizer, max_tokens: int) -> None:
-        self._tokenizer, self._max_tokens, self._splitter = tokenizer, max_tokens, WordSplitter()
+    def __init__(self, tokenizer: TextTokenizer, max_tokens: int, language: str = "") -> None:
+        self._tokenizer, self._max_tokens, self._text = tokenizer, max_tokens, SpokenText(language)
         self.segments: deque[Segment] = deque()
         self._open: Segment | None = None
 
-    def feed(self, piece: str) -> None:
-        splitter = copy.copy(self._splitter)  # A refused piece changes nothing.
-        words = splitter.feed(spaced(piece))
+    def feed(self, piece: str, last: bool = False) -> None:
+        text = copy.copy(self._text)  # A refused piece changes nothing.
+        words = spaced(" ".join(text.feed(spaced(piece)) + (text.close() if last else []))).split()
         self._tokenizer.check_vocabulary(self._tokenizer.spoken_words(words))
-        self._splitter = splitter
+        self._text = text
         for word in words:
             self._add(word)
 
     def close(self) -> None:
-        self.feed(" ")
+        self.feed("", last=True)
         self._end()
 
     def _add(self, word: str) -> None:

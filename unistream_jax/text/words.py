@@ -1,11 +1,44 @@
-"""Splits text that arrives in arbitrary pieces into whole words."""
+"""Splits text into words, whole or as it arrives in pieces."""
 
 import re
+import unicodedata
 
 from unistream_jax.errors import UserError
 
 MAX_WORD_CHARACTERS = 200
 _UNDECODED = re.compile(r"[\ud800-\udfff]")  # How Python passes on a stray byte in an argument.
+
+# Thai, Lao, Burmese, Khmer, kana, Han, and their punctuation.
+UNSPACED = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff"
+    "\uff01-\uff0f\uff1a-\uff1f\uff61-\uff9f\U00020000-\U0003ffff]"
+)
+
+
+def spaced(text: str) -> str:
+    """In a script without spaces, each character counts as a word."""
+    return UNSPACED.sub(r" \g<0> ", text)
+
+
+def split_words(text: str) -> list[str]:
+    """The words of a transcript. Punctuation that stands alone joins its neighbour."""
+    words: list[str] = []
+    opening = ""
+    for piece in text.split():
+        if any(c in "&%@#" or unicodedata.category(c)[0] in "LNS" for c in piece):
+            words.append(opening + piece)
+            opening = ""
+        elif words:
+            words[-1] += piece
+        else:
+            opening += piece
+    return words
+
+
+def word_key(word: str) -> str:
+    """What two spellings of one word share."""
+    plain = unicodedata.normalize("NFKC", word).casefold()
+    return "".join(c for c in plain if unicodedata.category(c)[0] in "LMN") or plain
 
 
 class WordSplitter:

@@ -98,6 +98,25 @@ def on_leader(work: Callable[[], T]) -> T:
     return reply["result"]
 
 
+def on_each(work: Callable[[], None]) -> None:
+    """Every host does its own work, however long it takes. All wait, and get the first error."""
+    if jax.process_count() == 1:
+        return work()
+    key, outcome = f"unistream/message/{next(_messages)}", ""
+    try:
+        work()
+    except (UserError, OSError) as error:
+        outcome = str(error)
+    _client().key_value_set(f"{key}/{jax.process_index()}", json.dumps(outcome))
+
+    def collect() -> None:
+        outcomes = [json.loads(_wait_for(f"{key}/{rank}")) for rank in range(jax.process_count())]
+        for failure in filter(None, outcomes):
+            raise UserError(failure)
+
+    return on_leader(collect)
+
+
 def _wait_for(key: str) -> str:
     while True:  # In short waits, between which Python can handle a signal.
         try:

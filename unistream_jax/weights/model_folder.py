@@ -24,6 +24,7 @@ from unistream_jax.models.flashtts.token_to_mel import TokenToMelConfig
 from unistream_jax.models.language_model import LanguageModelConfig
 from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
 from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig
+from unistream_jax.models.speller import SpellerConfig
 from unistream_jax.models.unistream.config import Sampling, UniStreamConfig
 from unistream_jax.models.unistream.mean_flow_head import MeanFlowHeadConfig
 from unistream_jax.models.vocoder import VocoderConfig
@@ -71,6 +72,7 @@ class ModelConfig:
     token_sampling: TokenSampling = TokenSampling()
     default_speaker: tuple[float, ...] = ()
     vocoder: VocoderConfig | None = None
+    speller: SpellerConfig | None = None
     discriminators: WaveformDiscriminators | MelDiscriminator | None = None
 
     @property

@@ -10,9 +10,11 @@ from jaxtyping import Float, PyTree
 
 from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME, compress
 from unistream_jax.audio.timebase import FRAME_SAMPLES
+from unistream_jax.batching import in_groups
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
 from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
 from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig
+from unistream_jax.threads import threaded
 
 _CHUNK_FRAMES = 8
 
@@ -23,7 +25,12 @@ class BatchEncoder:
     Clips cover whole frames: mel magnitudes if `reads_mel`, or else samples.
     """
 
-    def __init__(self, config: SpectralConfig | VibeVoiceConfig, params: PyTree) -> None:
+    def __init__(
+        self,
+        config: SpectralConfig | VibeVoiceConfig,
+        params: PyTree,
+        own_devices: Sequence[jax.Device] = (),
+    ) -> None:
         tokenizer, self.reads_mel = config.module(), isinstance(config, SpectralConfig)
         method = "encode_mel" if self.reads_mel else "encode"
         self._per_frame, *step_shape = (
@@ -33,10 +40,10 @@ class BatchEncoder:
         clips = 64 if self.reads_mel or jax.default_backend() != "cpu" else 8
         self._shape = (clips, _CHUNK_FRAMES * self._per_frame, *step_shape)
         encoders = {part: weights for part, weights in params.items() if part != "decoder"}
-        self._params = jax.tree.map(lambda x: jnp.asarray(np.asarray(x, np.float32)), encoders)
-        self._start = empty_state(
-            tokenizer, method, self._params, np.zeros(self._shape, np.float32)
-        )
+        encoders = jax.tree.map(lambda x: np.asarray(x, np.float32), encoders)
+        devices = jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
+        self._params = [jax.device_put(encoders, device) for device in own_devices or devices]
+        self._start = empty_state(tokenizer, method, encoders, np.zeros(self._shape, np.float32))
 
         def step(params: PyTree, state: PyTree, chunk: jax.Array) -> tuple[jax.Array, PyTree]:
             inputs = compress(chunk) if self.reads_mel else chunk
@@ -46,19 +53,23 @@ class BatchEncoder:
         self._step = jax.jit(step)
 
     def __call__(self, clips: Sequence[np.ndarray]) -> list[Float[np.ndarray, "frames features"]]:
-        results: dict[int, np.ndarray] = {}
-        rows, size = self._shape[:2]
-        order = iter(sorted(range(len(clips)), key=lambda index: -len(clips[index])))
-        while batch := list(itertools.islice(order, rows)):
-            state, chunks = self._start, []
-            for start in range(0, len(clips[batch[0]]), size):
-                chunk = np.zeros(self._shape, np.float32)
-                for row, index in enumerate(batch):
-                    piece = clips[index][start : start + size]
-                    chunk[row, : len(piece)] = piece
-                latents, state = self._step(self._params, state, chunk)
-                chunks.append(latents)
-            whole = np.concatenate(chunks, axis=1)
-            for row, index in enumerate(batch):
-                results[index] = whole[row, : len(clips[index]) // self._per_frame]
+        """Clips of like length share a batch, and the batches go round this host's devices."""
+        order = sorted(range(len(clips)), key=lambda index: -len(clips[index]))
+        batches = in_groups((clips[index] for index in order), lambda _: 1, self._shape[0])
+        work = zip(batches, itertools.cycle(self._params))
+        encoded = threaded(lambda each: self._encode(*each), work, len(self._params))
+        results = dict(zip(order, itertools.chain.from_iterable(encoded), strict=True))
         return [results[index] for index in range(len(clips))]
+
+    def _encode(self, batch: list[np.ndarray], params: PyTree) -> list[np.ndarray]:
+        (device,), size = jax.tree.leaves(params)[0].devices(), self._shape[1]
+        state, chunks = jax.device_put(self._start, device), []
+        for start in range(0, len(batch[0]), size):
+            chunk = np.zeros(self._shape, np.float32)
+            for row, clip in enumerate(batch):
+                piece = clip[start : start + size]
+                chunk[row, : len(piece)] = piece
+            latents, state = self._step(params, state, chunk)
+            chunks.append(latents)
+        whole = np.concatenate(chunks, axis=1)
+        return [whole[row, : len(clip) // self._per_frame] for row, clip in enumerate(batch)]

@@ -5,13 +5,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import grain
 import jax
 import numpy as np
 
 from unistream_jax.data.shards import DataSet
 from unistream_jax.data.share import Share
 from unistream_jax.data.speech_tokens import TokenSplit
+from unistream_jax.data.streams import dealt_rows
 from unistream_jax.data.tracks import TrackLayout, Tracks, TrackSource
 from unistream_jax.errors import UserError
 from unistream_jax.layers.precision import compute_dtype
@@ -30,8 +30,8 @@ from unistream_jax.recipes.experiment import Rehearsal, Run
 from unistream_jax.recipes.flashtts.tokens_stage import tokens_stage
 from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.schema import require_positive, require_range
-from unistream_jax.text.segments import spaced
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.text.words import spaced
 from unistream_jax.train.loop import Feed
 from unistream_jax.train.state import Learner
 from unistream_jax.weights.model_folder import ModelFolder
@@ -55,20 +55,19 @@ class _TrackStage(ModelStage):
             name: TrackSource(split, layout, start.text, self.row_length, seed)
             for name, split in DataSet(run.output(self.tokens)).splits.items()
         }
-        rejected = ", ".join(f"{n} ({why})" for why, n in sources["train"].rejections.most_common())
-        if not sources["train"].usable:
-            raise UserError(f"{self.name}: no example is left; rejected {rejected}")
-        say(f"{self.name}: {len(sources['train'].usable)} examples; rejected {rejected or 'none'}")
+        if not len(sources["train"]):
+            raise UserError(f"{self.name}: no example is left; {sources['train'].rejected}")
+        say(f"{self.name}: {sources['train'].utterances} examples; {sources['train'].rejected}")
+
+        @functools.cache
+        def dealt(source: TrackSource, stream: int) -> Any:
+            return dealt_rows([source], [1], self.rows, seed + stream % 1000, share)
 
         def batch(source: TrackSource, key: tuple[int, ...]) -> Tracks:
-            order = grain.MapDataset.range(len(source)).shuffle(seed + key[1] % 1000).repeat()
+            chosen = zip(share.of(self.rows), dealt(source, key[1])[key[-1]], strict=True)
             rows = [
-                source.row(
-                    order[key[-1] * self.rows + row],
-                    np.random.default_rng([*key, row]),
-                    _OPEN_LANGUAGE_SHARE,
-                )
-                for row in share.of(self.rows)
+                source.row(row, np.random.default_rng([*key, place]), _OPEN_LANGUAGE_SHARE)
+                for place, (_, row) in chosen
             ]
             return jax.tree.map(lambda *parts: np.stack(parts), *rows)
 
@@ -127,7 +126,7 @@ class LanguageStage(_TrackStage):
         if self.model:
             text = TextTokenizer.of_size(self.text_tokens)
             if not isinstance(run, Rehearsal):
-                labels = DataSet(run.output(self.tokens))["train"].labels
+                labels = DataSet(run.output(self.tokens))["train"].sample_labels()
                 words = [word for label in labels for word in spaced(label.text).split()]
                 text = TextTokenizer.train(words, self.text_tokens)
             return LanguageModelConfig(self.model, vocabulary=text.size), {}, text

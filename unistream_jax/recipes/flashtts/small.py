@@ -6,7 +6,7 @@ from unistream_jax.data.augment import Augmentation
 from unistream_jax.losses.mean_flow import FlowTimes
 from unistream_jax.models.flashtts.presets import PRESETS
 from unistream_jax.models.flashtts.sampling import TokenSampling
-from unistream_jax.recipes.corpus_stages import HumCorpusStage, PiperCorpusStage
+from unistream_jax.recipes.corpus.synthetic import HumCorpusStage, PiperCorpusStage
 from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.export_stage import FlashExportStage
 from unistream_jax.recipes.flashtts.flow_stage import FlowStage

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.share import Share
 from unistream_jax.data.spelled_mels import SpelledMels, SpelledRows
-from unistream_jax.errors import UserError
 from unistream_jax.layers.precision import compute_dtype
 from unistream_jax.models.flashtts.objectives import SemanticObjective
 from unistream_jax.models.flashtts.semantic_tokenizer import SemanticConfig, SemanticTokenizer
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import DataStage, Run
 from unistream_jax.recipes.model_stage import ModelStage
-from unistream_jax.schema import require_positive
 from unistream_jax.train.loop import Feed
 from unistream_jax.train.state import Learner
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
@@ -26,9 +24,7 @@ class SemanticTokenizerStage(DataStage, ModelStage):
     augmentation: Augmentation = Augmentation(delay=True)
 
     def __post_init__(self) -> None:
-        require_positive(self, "rows", "row_tokens")
-        if self.rows % 2:
-            raise UserError(f"rows must be even, since speakers come in pairs; not {self.rows}")
+        SpelledRows.check_size(self.rows, self.row_tokens)
 
     def starting_point(self, run: Run) -> ModelFolder:
         return ModelFolder(ModelConfig(semantic_tokenizer=self.model), {})
@@ -40,12 +36,9 @@ class SemanticTokenizerStage(DataStage, ModelStage):
         return Learner(objective.init, objective, weights, work=SpelledMels.work, couples_rows=True)
 
     def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
-        data = run.data(self)
-        rows = SpelledRows(data["train"], self.row_tokens, self.augmentation)
+        sources = SpelledRows.of(run.data(self).training_splits, self.row_tokens, self.augmentation)
+        rows = sources["train"]
         say(f"{self.name}: {len(rows.usable)} of {len(rows.split)} have text and fit a row")
-        sources = {"train": rows}
-        if "validation" in data.splits:
-            sources["validation"] = SpelledRows(data["validation"], self.row_tokens, Augmentation())
         return self.drawn(run, sources, lambda source, key: source.batch(self.rows, key, share))
 
     def blank_batch(self, start: ModelFolder) -> SpelledMels:

@@ -1,6 +1,6 @@
 """Gives each utterance its speech tokens and speaker vector, once."""
 
-import itertools
+import functools
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,24 +10,24 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from unistream_jax.audio.mel import HOP, MEL_BINS, compress
-from unistream_jax.data.augment import Augmentation, Mel
-from unistream_jax.data.labels import Label
-from unistream_jax.data.shards import Split, write_data_set
-from unistream_jax.data.speech_tokens import MELS_PER_TOKEN, token_columns
+from unistream_jax.audio.mel import HOP, compress
+from unistream_jax.batching import in_buckets
+from unistream_jax.data.augment import Augmentation
+from unistream_jax.data.shards import Split
+from unistream_jax.data.speech_tokens import BATCH_MELS, MELS_PER_TOKEN, token_bucket, token_columns
 from unistream_jax.data.spelled_mels import centred_clip
 from unistream_jax.errors import UserError, first_line
 from unistream_jax.models.flashtts.semantic_tokenizer import SemanticTokenizer
-from unistream_jax.progress import tracked
+from unistream_jax.recipes.corpus.encoding import Encoding, View
+from unistream_jax.recipes.corpus.hosts import Hosts
+from unistream_jax.recipes.corpus.parts import run_parts
 from unistream_jax.recipes.experiment import DataStage, Run
 from unistream_jax.schema import require_positive
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
 
 _OUTSIDE_CODES, _OUTSIDE_FEATURES = 6561, 192
 _SLACK_TOKENS = 3  # Tokenizers differ in how they treat a clip's ends.
-_BATCH_TOKENS, _SHORTEST_BUCKET, _GROUP = 4096, 64, 512
 
-View = tuple[Label, Mel]
 Coded = tuple[Int[np.ndarray, " tokens"], Float[np.ndarray, " speaker"]]
 
 
@@ -44,7 +44,10 @@ class TokensStage(DataStage):
     views: int = 1
     augmentation: Augmentation = Augmentation()
     keep_mel: bool = True  # Only the token-to-mel network needs it.
+    jobs: int | None = None  # Threads on each host; by default, one a core.
+
     output = "data"
+    on_all_hosts = True
 
     def __post_init__(self) -> None:
         require_positive(self, "views")
@@ -74,17 +77,15 @@ class TokensStage(DataStage):
         )
 
     def run(self, run: Run) -> None:
-        data = run.data(self)
         code = _Coder(self.maker(run)) if self.tokenizer else self._read_outside
-        splits = [data["train"], *([data["validation"]] if "validation" in data.splits else [])]
-        with write_data_set(run.output(self.name)) as writer:
-            for split in splits:
-                indices = tracked(range(len(split)), self.name, len(split))
-                views = (v for i in indices for v in self._views(split, i, run.experiment.seed))
-                while group := list(itertools.islice(views, _GROUP)):
-                    for (label, mel), coded in zip(group, code(group), strict=True):
-                        columns = token_columns(*coded, mel if self.keep_mel else None)
-                        writer.add(split.name, label, **columns)
+
+        def columns(group: list[View]) -> list[dict[str, bytes]]:
+            mels = (mel if self.keep_mel else None for _, mel in group)
+            return [token_columns(*x, mel) for x, mel in zip(code(group), mels, strict=True)]
+
+        views = functools.partial(self._views, seed=run.experiment.seed)
+        job = Encoding(run.data(self), self.views, views, columns)
+        run_parts(job, run.output(self.name), self.name, self.jobs, Hosts())
 
     def _views(self, split: Split, index: int, seed: int) -> Iterator[View]:
         clip, rng = centred_clip(split, index), np.random.default_rng([seed, index])
@@ -132,20 +133,12 @@ class _Coder:
         self._run = jax.jit(lambda params, log_mel: tokenizer.with_params(params)(log_mel))
 
     def __call__(self, views: list[View]) -> list[Coded]:
-        counts = [len(mel) // MELS_PER_TOKEN for _, mel in views]
-        buckets = [max(_SHORTEST_BUCKET, 1 << (count - 1).bit_length()) for count in counts]
-        coded: dict[int, Coded] = {}
-        for bucket in set(buckets):
-            members, rows = np.flatnonzero(np.equal(buckets, bucket)), -(-_BATCH_TOKENS // bucket)
-            for chosen in np.split(members, range(rows, len(members), rows)):
-                batch = np.zeros((rows, bucket * MELS_PER_TOKEN, MEL_BINS), np.float32)
-                for row, index in enumerate(chosen):
-                    batch[row, : len(views[index][1])] = views[index][1]
-                tokens, speakers = jax.device_get(self._run(self._params, batch))
-                coded |= {
-                    i: (tokens[row, : counts[i]], speakers[row]) for row, i in enumerate(chosen)
-                }
-        return [coded[index] for index in range(len(views))]
+        def run(batch: np.ndarray) -> Iterator[Coded]:
+            return zip(*jax.device_get(self._run(self._params, batch)), strict=True)
+
+        coded = in_buckets(run, [mel for _, mel in views], token_bucket, BATCH_MELS)
+        counts = (len(mel) // MELS_PER_TOKEN for _, mel in views)
+        return [(tokens[:n], speaker) for (tokens, speaker), n in zip(coded, counts, strict=True)]
 
 
 def tokens_stage(run: Run, name: str) -> TokensStage:

@@ -45,7 +45,8 @@ class TokenStream:
         self._step, self._params, self._speaker = step, params, speaker
         self._language, self._seed = np.int32(language), np.uint32(seed % 2**32)
         self._max_text_tokens = step.model.config.layout.max_text_tokens
-        self.text = Segmenter(tokenizer, self._max_text_tokens)
+        tag = step.model.config.layout.languages[language - 1] if language else ""
+        self.text = Segmenter(tokenizer, self._max_text_tokens, tag)
         self.drafting = Drafting(0, 0, *np.zeros((2, step.heads), int))
         self.cut_offs = self._segments = 0
         self._running: tuple[TokenState, Progress] | None = None

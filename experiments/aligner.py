@@ -1,0 +1,16 @@
+"""The project's own CTC aligner, trained on the corpus that it is to align, in any language.
+
+    unistream prepare LibriSpeech/train-clean-5 --format librispeech --no-align --out data/raw
+    unistream train experiments/aligner.py --data data/raw --workdir runs/aligner
+    unistream label data/raw --times runs/aligner/aligner/model --out data/libri
+
+docs/results.md has its time and its error.
+"""
+
+from unistream_jax.recipes.corpus.stages import AlignerStage
+from unistream_jax.recipes.experiment import Experiment
+from unistream_jax.recipes.from_scratch import muon
+
+
+def experiment() -> Experiment:
+    return Experiment((AlignerStage(rows=6, training=muon(1200)),))

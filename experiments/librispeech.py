@@ -1,0 +1,32 @@
+"""Uni-Stream from nothing on LibriSpeech's train-clean-5: five hours with an open vocabulary.
+
+    unistream prepare LibriSpeech/train-clean-5 --format librispeech --out data/libri
+    unistream train experiments/librispeech.py --data data/libri --workdir runs/libri
+
+Five hours train the speech tokenizer well, and are far too few for the two tasks.
+docs/results.md has the figures.
+"""
+
+from dataclasses import replace
+
+from unistream_jax.data.augment import Augmentation
+from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
+from unistream_jax.recipes.experiment import Experiment
+from unistream_jax.recipes.from_scratch import RECORDING_CONDITIONS, muon, tiny_unistream
+from unistream_jax.recipes.tokenizer_stage import TokenizerStage
+
+
+def experiment() -> Experiment:
+    speakers = replace(RECORDING_CONDITIONS, warp=0.1, reorder=0.0, pause=0.01)
+    tokenizer = TokenizerStage(
+        model=SpectralConfig(vae_width=192, latent_noise=0.15, fine_blocks=3, phase_rounds=32),
+        text_tokens=512,
+        training=muon(2000),
+        vae_rows=16,
+        vae_augmentation=Augmentation(delay=True, warp=0.08, gain_db=6, colour_db=2),
+        semantic_augmentation=speakers,
+    )
+    stages = tiny_unistream(
+        speakers, views=3, tts_steps=300, asr_steps=300, unified_steps=500, rows=2, row_length=448
+    )
+    return Experiment((tokenizer, *stages))

@@ -1,0 +1,70 @@
+"""A Kaldi data folder: `wav.scp`, and perhaps `segments`, `text` and `utt2spk`."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from unistream_jax.corpora.audio_index import by_folder, find_audio
+from unistream_jax.corpora.disk_table import DiskTable
+from unistream_jax.corpora.given_times import span
+from unistream_jax.corpora.text_files import each, numbered_lines
+from unistream_jax.corpora.utterance import Problem, Utterance
+from unistream_jax.errors import UserError
+
+_TABLES = ("wav.scp", "text", "utt2spk")
+
+
+def keyed(line: str) -> tuple[str, str]:
+    key, *rest = line.split(maxsplit=1)
+    return key, "".join(rest)
+
+
+def read_kaldi(folder: Path) -> Iterator[Utterance | Problem]:
+    """Without `utt2spk`, each recording counts as a speaker."""
+    files = {path.name.lower(): path for path in next(by_folder(folder))}
+    if "wav.scp" not in files:
+        raise UserError(f"{folder}: has no wav.scp")
+    tables = {name: DiskTable() for name in _TABLES}
+    for name in (name for name in _TABLES if name in files):
+        for item in numbered_lines(files[name]):
+            if isinstance(item, Problem):
+                yield item
+                continue
+            key, value = keyed(item[1])
+            if not tables[name].add(key, [key, value]):
+                yield Problem(f"{item[0]}: {key} is listed more than once")
+
+    def utterance(line: str) -> Iterator[Utterance]:
+        key, rest = keyed(line)
+        _, text = tables["text"].pop(key) or (key, "")
+        recording, times = _segment(rest) if "segments" in files else (key, None)
+        if not (entry := tables["wav.scp"].get(recording)):
+            raise UserError(f"wav.scp has no recording {recording}")
+        audio = find_audio(_file_name(key, entry[1]), files["wav.scp"])
+        _, speaker = tables["utt2spk"].get(key, (key, recording))
+        yield Utterance(key, audio, speaker.lower(), text, span=times)
+
+    lines = numbered_lines(files.get("segments", files["wav.scp"]))
+    if "segments" not in files:  # Its unreadable lines have been named.
+        lines = (line for line in lines if not isinstance(line, Problem))
+    yield from each(lines, utterance)
+    yield from (
+        Problem(f"{files['text']}: {key} has no audio") for key, _ in tables["text"].values()
+    )
+
+
+def _segment(fields: str) -> tuple[str, tuple[float, float | None]]:
+    try:
+        recording, *numbers = fields.split()
+        start, end = map(float, numbers)
+    except ValueError:
+        raise UserError("expected 'utterance recording start end'") from None
+    return recording, span(start, None if end == -1 else end)
+
+
+def _file_name(key: str, entry: str) -> str:
+    if entry.endswith("|") or entry.startswith("|") or entry == "-":
+        raise UserError(f"{key}: its audio comes from a command, which is never run")
+    if re.search(r"\.ark:\d+$", entry, re.IGNORECASE):
+        raise UserError(f"{key}: its audio lies in a Kaldi archive, which cannot be read")
+    return entry

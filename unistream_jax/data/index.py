@@ -1,0 +1,61 @@
+"""What sampling and packing need to know about every utterance, in 23 bytes each."""
+
+import hashlib
+
+import numpy as np
+from jaxtyping import Int
+
+from unistream_jax.data.labels import Label
+
+UNTIMED = -1
+ENTRY = np.dtype(
+    [
+        ("shard", "<u4"),
+        ("record", "<u4"),
+        ("samples", "<u4"),
+        ("speaker", "<u8"),  # A hash of the name.
+        ("words", "<i2"),  # How many have times, or UNTIMED.
+        ("transcribed", "?"),
+    ]
+)
+Indices = Int[np.ndarray, " utterances"]
+
+
+def index_entry(shard: int, record: int, label: Label) -> tuple[int, ...]:
+    speaker = hashlib.sha256(label.speaker.encode(errors="surrogatepass")).digest()[:8]
+    words = UNTIMED if label.words is None else min(len(label.words), 2**15 - 1)
+    return shard, record, label.samples, int.from_bytes(speaker), words, bool(label.text)
+
+
+class Speakers:
+    """Groups utterances by speaker. Speakers are numbered in the order of their first one."""
+
+    def __init__(self, index: np.ndarray, among: Indices | None = None) -> None:
+        self._keys = index["speaker"]
+        keys = np.array(self._keys if among is None else self._keys[among])
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+        starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1])[: len(keys)])
+        self._sorted, self._bounds = keys[starts], np.append(starts, len(keys))
+        self._utterances = order if among is None else among[order]
+        self._by_arrival = np.argsort(order[starts])
+        self._samples = index["samples"]
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def __getitem__(self, speaker: int) -> Indices:
+        return self._group(self._by_arrival[speaker])
+
+    def of(self, utterance: int) -> Indices:
+        """Those by this utterance's speaker."""
+        group = int(np.searchsorted(self._sorted, self._keys[utterance]))
+        known = group < len(self) and self._sorted[group] == self._keys[utterance]
+        return self._group(group) if known else self._utterances[:0]
+
+    def samples(self) -> Int[np.ndarray, " speakers"]:
+        each = self._samples[self._utterances].astype(np.int64)
+        return np.add.reduceat(each, self._bounds[:-1])[self._by_arrival]
+
+    def _group(self, group: int) -> Indices:
+        return self._utterances[self._bounds[group] : self._bounds[group + 1]]

@@ -1,0 +1,132 @@
+"""Writes data sets in parts, each of which leaves a receipt, and then joins the parts."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+from array_record.python.array_record_module import ArrayRecordWriter
+
+from unistream_jax.audio.timebase import SAMPLE_RATE
+from unistream_jax.data.index import ENTRY, index_entry
+from unistream_jax.data.labels import Label
+from unistream_jax.data.shards import FORMAT, DataSetHeader, Split, SplitSummary, shard_name
+from unistream_jax.errors import UserError, first_line
+from unistream_jax.folders import hand_over, new_folder
+from unistream_jax.locations import copy_file, is_remote, locate
+
+SKIPPED, TALLY = "skipped.txt", "tally.json"
+
+
+@dataclass
+class Receipt:
+    digest: str = ""
+    files: list[str] = field(default_factory=list)
+    entries: dict[str, list[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(list))
+    skipped: list[str] = field(default_factory=list)
+    tally: dict[str, float] = field(default_factory=Counter)  # Summed over the parts.
+
+
+class PartWriter:
+    """One shard of each split and column. They pass through `scratch` on the way to a bucket."""
+
+    def __init__(self, scratch: Path, folder: Path, number: int) -> None:
+        self._scratch, self._folder, self._number = scratch, folder, number
+        self._writers: dict[str, ArrayRecordWriter] = {}
+        self._records, self._digest = Counter[str](), hashlib.sha256()
+        self.receipt = Receipt()
+
+    def add(self, split: str, label: Label, record: int | None = None, **columns: bytes) -> None:
+        """`record` is its place in shards that were taken over with `link`."""
+        while record is not None and self._records[split] < record:
+            self._write(split, {"labels": b""})
+        self.receipt.entries[split].append(index_entry(self._number, self._records[split], label))
+        self._write(split, columns | {"labels": label.to_bytes()})
+
+    def _write(self, split: str, columns: dict[str, bytes]) -> None:
+        for column, record in columns.items():
+            name = shard_name(split, column, self._number)
+            with self._writing(name):
+                if name not in self._writers:
+                    (self._scratch / name).unlink(missing_ok=True)  # It may be another's link.
+                    options = "group_size:1,uncompressed"
+                    self._writers[name] = ArrayRecordWriter(str(self._scratch / name), options)
+                self._writers[name].write(record)
+            self._digest.update(split.encode())
+            self._digest.update(record)
+        self._records[split] += 1
+
+    def link(self, source: Split, column: str, shard: int, fingerprint: str) -> None:
+        """Takes over a shard. On one file system, that costs no space."""
+        name = shard_name(source.name, column, self._number)
+        theirs, ours = source.folder / shard_name(source.name, column, shard), self._folder / name
+        ours.unlink(missing_ok=True)
+        try:
+            os.link(theirs.resolve(), ours)
+        except OSError:  # Another file system, or a bucket.
+            copy_file(theirs, ours)
+        self.receipt.files.append(name)
+        self._digest.update(fingerprint.encode())
+
+    def close(self) -> Receipt:
+        while self._writers:
+            name, writer = self._writers.popitem()
+            with self._writing(name):
+                writer.close()
+            hand_over(self._scratch / name, self._folder)
+            self.receipt.files.append(name)
+        self.receipt.digest = self._digest.hexdigest()
+        return self.receipt
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise UserError(f"{self._folder / name}: not written ({first_line(error)})") from None
+
+
+def join_parts(scratch: Path, receipts: Iterable[Receipt]) -> DataSetHeader:
+    """Writes the indices, the list of skipped items and the header, holding a receipt at a time."""
+    splits, tally, digest = defaultdict[str, SplitSummary](SplitSummary), Counter[str](), b""
+    with contextlib.ExitStack() as stack:
+        files = {}
+
+        def append(name: str, content: bytes) -> None:
+            if name not in files:
+                files[name] = stack.enter_context((scratch / name).open("wb"))
+            files[name].write(content)
+
+        for receipt in receipts:
+            digest = hashlib.sha256(digest + receipt.digest.encode()).digest()
+            tally.update(receipt.tally)
+            for name, rows in receipt.entries.items():
+                entries = np.array(list(map(tuple, rows)), ENTRY)
+                append(f"{name}.index", entries.tobytes())
+                splits[name].utterances += len(entries)
+                splits[name].seconds += int(entries["samples"].sum()) / SAMPLE_RATE
+                splits[name].shards += 1
+            for line in receipt.skipped:
+                append(SKIPPED, f"{line}\n".encode(errors="backslashreplace"))
+    if tally:
+        (scratch / TALLY).write_text(json.dumps(dict(sorted(tally.items())), indent=2) + "\n")
+    header = DataSetHeader(digest.hex(), dict(splits))
+    FORMAT.write_header(scratch, asdict(header))
+    return header
+
+
+@contextlib.contextmanager
+def write_data_set(folder: Path) -> Iterator[PartWriter]:
+    """A small data set in one go. It appears at `folder` only once it is complete."""
+    with new_folder(folder := locate(folder)) as scratch:
+        writer = PartWriter(scratch, folder if is_remote(folder) else scratch, 0)
+        try:
+            yield writer
+        finally:
+            receipt = writer.close()
+        join_parts(scratch, [receipt])

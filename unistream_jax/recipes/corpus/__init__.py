@@ -1,0 +1,1 @@
+"""From a corpus to labelled shards, part by part, on any number of hosts."""

@@ -1,0 +1,165 @@
+"""What a transcript is voted against and timed by: files, hub models, or the project's own."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from unistream_jax.audio.timebase import Samples
+from unistream_jax.corpora.annotations import FILE_ENDINGS, Annotations
+from unistream_jax.corpora.utterance import Word
+from unistream_jax.data.labels import Label
+from unistream_jax.errors import UserError
+from unistream_jax.folders import read_json
+from unistream_jax.judges.choice import open_recognizer
+from unistream_jax.judges.whisper import Whisper
+from unistream_jax.labels.attention_alignment import align_by_attention
+from unistream_jax.labels.forced_alignment import align_words
+from unistream_jax.labels.merge import Trust
+from unistream_jax.labels.timing import Timing, Unaligned, transferred
+from unistream_jax.locations import is_remote, locate
+from unistream_jax.threads import threaded
+
+GROUP_SECONDS = 900
+STORED = "stored"
+Transcripts = Sequence[Sequence[str]]
+
+
+@dataclass
+class Clips:
+    """Utterances that are labelled together."""
+
+    labels: Sequence[Label]
+    audio: Sequence[Samples]
+    heard: dict[str, Any] = field(default_factory=dict)  # So that a model listens only once.
+
+    @property
+    def languages(self) -> list[str]:
+        return [label.language for label in self.labels]
+
+
+@dataclass
+class Evidence(abc.ABC):
+    name: str
+
+    trust = Trust()  # Where no reference says better.
+    listens = True
+
+    @abc.abstractmethod
+    def texts(self, clips: Clips) -> Sequence[str | None]:
+        """None for an utterance that it does not know."""
+
+    @abc.abstractmethod
+    def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]: ...
+
+
+def _each(
+    time: Callable[..., Timing], transcripts: Transcripts, *others: Sequence[Any]
+) -> list[Any]:
+    def attempt(arguments: tuple[Any, ...]) -> Timing | Unaligned:
+        try:
+            return time(*arguments) if arguments[0] else Unaligned("no words")
+        except Unaligned as reason:
+            return reason
+
+    return list(threaded(attempt, zip(transcripts, *others, strict=True)))
+
+
+@dataclass
+class _Given(Evidence):
+    """Files of another tool's results; or without any, the data set's own labels."""
+
+    files: Annotations | None = None
+
+    listens = False
+
+    def texts(self, clips: Clips) -> Sequence[str | None]:
+        return [self.files.text(x.id) if self.files else x.text for x in clips.labels]
+
+    def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]:
+        if self.files and not self.files.timed:
+            raise UserError(f"{self.name}: has no word times; those come in CTM or TextGrid files")
+
+        def time(words: Sequence[str], timed: Sequence[Word] | None, label: Label) -> Timing:
+            if not timed:
+                raise Unaligned(f"{self.name} has no times for it")
+            return transferred(timed, words, () if self.files else label.guessed)
+
+        found = [self.files.words(x.id) if self.files else x.words for x in clips.labels]
+        return _each(time, transcripts, found, clips.labels)
+
+
+@dataclass
+class _Ctc(Evidence):
+    model: Any  # wav2vec2, or the project's speller.
+
+    trust = Trust((0.022, 0.022))
+
+    def _log_probs(self, clips: Clips) -> list[Any]:
+        if self.name not in clips.heard:
+            clips.heard[self.name] = self.model.log_probs(clips.audio)
+        return clips.heard[self.name]
+
+    def texts(self, clips: Clips) -> Sequence[str | None]:
+        return list(map(self.model.alphabet.read, self._log_probs(clips)))
+
+    def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]:
+        def time(words: Sequence[str], log_probs: Any) -> Timing:
+            return align_words(log_probs, words, self.model.alphabet, self.model.frame_seconds)
+
+        return _each(time, transcripts, self._log_probs(clips))
+
+
+class _Speller(_Ctc):
+    trust = Trust((0.04, 0.04))
+
+
+@dataclass
+class _Whisper(Evidence):
+    model: Whisper
+
+    trust = Trust((0.05, 0.05))
+
+    def texts(self, clips: Clips) -> Sequence[str | None]:
+        return self.model.transcribe(clips.audio, clips.languages)
+
+    def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]:
+        def time(words: Sequence[str], attention: Any) -> Timing:
+            if attention is None:
+                raise Unaligned("too long for Whisper to time")
+            return align_by_attention(attention, self.model.frame_seconds)
+
+        attended = list(self.model.attention(clips.audio, transcripts, clips.languages))
+        return _each(time, transcripts, attended)
+
+
+def open_evidence(name: str) -> Evidence:
+    if name == STORED:
+        return _Given(name)
+    if _is_own_model(path := locate(name)):
+        # Late: all other sources run without JAX.
+        from unistream_jax.models.speller import Speller
+        from unistream_jax.weights.model_folder import ModelFolder
+
+        if (folder := ModelFolder.open(path)).config.speller is None:
+            raise UserError(f"{name}: holds no aligner; experiments/aligner.py trains one")
+        return _Speller(name, Speller(folder.config.speller, folder.params["speller"]))
+    if is_annotations(name):
+        return _Given(name, Annotations(path))
+    model = open_recognizer(name)
+    return _Whisper(name, model) if isinstance(model, Whisper) else _Ctc(name, model)
+
+
+def is_annotations(name: str) -> bool:
+    path = Path(name)
+    if path.exists():
+        return not (path / "config.json").exists()
+    return name.lower().endswith(FILE_ENDINGS)
+
+
+def _is_own_model(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return is_remote(path) or "format" in read_json(path / "config.json")
+    return False

@@ -1,0 +1,128 @@
+"""From a data set to one with voted transcripts and merged word times. They share their audio."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from unistream_jax.audio.timebase import Samples
+from unistream_jax.batching import in_groups
+from unistream_jax.corpora.audio_index import list_files
+from unistream_jax.data.filters import Filters
+from unistream_jax.data.sequence import Rejected
+from unistream_jax.data.shard_writer import PartWriter
+from unistream_jax.data.shards import DataSet, Split
+from unistream_jax.errors import UserError
+from unistream_jax.judges.wav2vec2 import DEFAULT_MODEL
+from unistream_jax.labels.merge import Trust
+from unistream_jax.recipes.corpus import label_report
+from unistream_jax.recipes.corpus.evidence import GROUP_SECONDS, Clips, Evidence, open_evidence
+from unistream_jax.recipes.corpus.labeller import Labeller, Verdict, fit_trusts
+from unistream_jax.recipes.corpus.parts import Crew, Job, Part, run_parts
+
+_NO_AUDIO: Samples = np.zeros(0, np.float32)
+_Item = tuple[int, Verdict, Samples]
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """A source is a hub id, a model's folder, a file, a folder of TextGrids, or "stored"."""
+
+    hypotheses: tuple[str, ...] = ()
+    times: tuple[str, ...] = (DEFAULT_MODEL,)
+    reference: str = ""  # A data set with true word times, to fit the merge's weights on.
+    filters: Filters = Filters()
+
+    def __post_init__(self) -> None:
+        if len(self.hypotheses) not in (0, 2) or len(set(self.hypotheses)) == 1:
+            raise UserError("a vote needs exactly two different sources of hypotheses")
+        if not self.times or len(set(self.times)) < len(self.times):
+            raise UserError("word times need one or more different sources")
+
+
+def label(
+    data: DataSet, out: Path, settings: Labelling, jobs: int | None = None, crew: Crew = Crew()
+) -> DataSet:
+    return run_parts(_Labelling(data, settings), out, "label", jobs, crew)
+
+
+@dataclass
+class _Labelling(Job):
+    data: DataSet
+    settings: Labelling
+
+    def __post_init__(self) -> None:
+        self._open = functools.cache(open_evidence)
+        self._trusts: dict[str, Trust] = {}
+
+    @functools.cached_property
+    def _sources(self) -> tuple[list[Evidence], list[Evidence]]:
+        return [*map(self._open, self.settings.hypotheses)], [*map(self._open, self.settings.times)]
+
+    def parts(self) -> Iterator[tuple[Part, int]]:
+        """A part for each shard."""
+        (_, timers), settings = self._sources, self.settings
+        self._trusts = {source.name: source.trust for source in timers}
+        if settings.reference:
+            self._trusts = fit_trusts(timers, DataSet(settings.reference))
+        shared = {
+            "data": self.data.fingerprint,
+            "settings": asdict(settings),
+            "files": [_last_change(name) for name in (*settings.hypotheses, *settings.times)],
+            "trusts": {name: [trust.error, trust.bias] for name, trust in self._trusts.items()},
+        }
+        for name, split in self.data.splits.items():
+            _, starts, counts = np.unique(split.index["shard"], True, return_counts=True)
+            for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
+                yield shared | {"split": name, "start": start, "count": count}, count
+
+    def tasks(self, part: Part) -> Iterable[tuple[Split, int, bool]]:
+        listens = any(source.listens for each in self._sources for source in each)
+        indices = range(part["start"], part["start"] + part["count"])
+        return ((self.data[part["split"]], index, listens) for index in indices)
+
+    def work(self, task: tuple[Split, int, bool]) -> list[_Item]:
+        split, index, listens = task
+        verdict = Verdict(split.read_labels([index])[0])
+        try:
+            if not _is_test(split.name):
+                self.settings.filters.check_duration(verdict.label)
+        except Rejected as reason:
+            verdict.dropped = str(reason)
+        audio = split.audio(index) if listens and not verdict.dropped else _NO_AUDIO
+        return [(int(split.index["record"][index]), verdict, audio)]
+
+    def write(self, part: Part, results: Iterator[_Item], writer: PartWriter) -> None:
+        split = self.data[part["split"]]
+        trusts = {name: Trust(*map(tuple, trust)) for name, trust in part["trusts"].items()}
+        labeller = Labeller(*self._sources, trusts, self.settings.filters)
+        for group in in_groups(results, lambda item: item[1].label.seconds, GROUP_SECONDS):
+            todo = [(verdict.label, audio) for _, verdict, audio in group if not verdict.dropped]
+            clips = Clips([label for label, _ in todo], [audio for _, audio in todo])
+            decided = iter(labeller(clips, _is_test(split.name)) if todo else ())
+            for record, verdict, _ in group:
+                verdict = verdict if verdict.dropped else next(decided)
+                label_report.count(writer.receipt.tally, split.name, verdict)
+                if verdict.dropped:
+                    writer.receipt.skipped.append(f"{verdict.label.id}: {verdict.dropped}")
+                else:
+                    writer.add(split.name, verdict.label, record)
+        if writer.receipt.entries:
+            shard = int(split.index["shard"][part["start"]])
+            writer.link(split, "audio", shard, self.data.fingerprint)
+
+    def conclude(self, scratch: Path) -> None:
+        label_report.write(scratch, asdict(self.settings), self._trusts)
+
+
+def _is_test(split: str) -> bool:
+    return split != "train" and split != "validation"
+
+
+def _last_change(name: str) -> int:
+    """So that a run that resumes does not mix two versions of a file."""
+    path = Path(name)
+    files = list_files(path, "") if path.is_dir() else [path] * path.exists()
+    return max((file.stat().st_mtime_ns for file in files), default=0)

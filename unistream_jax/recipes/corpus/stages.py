@@ -1,0 +1,97 @@
+"""`prepare`, `label` and the aligner's training as stages, which a launch spreads over hosts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from unistream_jax.corpora.formats import reader
+from unistream_jax.data.augment import Augmentation
+from unistream_jax.data.shards import DataSet
+from unistream_jax.data.share import Share
+from unistream_jax.data.spelled_mels import SpelledMels, SpelledRows
+from unistream_jax.errors import UserError
+from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.models.speller import SpellerConfig, SpellerObjective
+from unistream_jax.recipes.corpus.hosts import Hosts
+from unistream_jax.recipes.corpus.label import Labelling, label
+from unistream_jax.recipes.corpus.prepare import prepare
+from unistream_jax.recipes.experiment import DataStage, Run, Stage
+from unistream_jax.recipes.model_stage import ModelStage
+from unistream_jax.train.loop import Feed
+from unistream_jax.train.state import Learner
+from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareStage(Stage):
+    """Every host must see `sources` at the same paths."""
+
+    name: str = "prepare"
+    sources: tuple[str, ...] = ()
+    format: str = "jsonl"
+    subset: str | None = None
+    validation_share: float = 0.1
+    aligner: str | None = None
+    jobs: int | None = None  # Threads on each host; by default, one a core.
+
+    output = "data"
+    on_all_hosts = True
+
+    def __post_init__(self) -> None:
+        reader(self.format, self.subset)
+
+    def run(self, run: Run) -> None:
+        if not self.sources:
+            raise UserError(f"name the corpus, as in: {self.name}.sources='[\"/data/corpus\"]'")
+        sources, out = [*map(Path, self.sources)], run.output(self.name)
+        options = self.validation_share, self.aligner
+        prepare(
+            sources, self.format, out, *options, subset=self.subset, jobs=self.jobs, crew=Hosts()
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelStage(Stage):
+    """Labels the stage `source`. Under the name `corpus`, it is the data of the later stages."""
+
+    name: str = "corpus"
+    source: str = "prepare"
+    settings: Labelling = Labelling()
+    jobs: int | None = None
+
+    output = "data"
+    on_all_hosts = True
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.source,)
+
+    def run(self, run: Run) -> None:
+        data = DataSet(run.output(self.source))
+        label(data, run.output(self.name), self.settings, self.jobs, Hosts())
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignerStage(DataStage, ModelStage):
+    """Trains the project's own aligner. It needs transcripts, in any language, and no times."""
+
+    name: str = "aligner"
+    model: SpellerConfig = SpellerConfig()
+    row_tokens: int = 450
+    augmentation: Augmentation = Augmentation(delay=True)
+
+    def __post_init__(self) -> None:
+        SpelledRows.check_size(self.rows, self.row_tokens)
+
+    def starting_point(self, run: Run) -> ModelFolder:
+        return ModelFolder(ModelConfig(speller=self.model), {})
+
+    def learner(self, run: Run, start: ModelFolder) -> Learner:
+        objective = SpellerObjective(self.model, compute_dtype(self.training.precision))
+        return Learner(start.config.init_params, objective, work=SpelledMels.work)
+
+    def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
+        sources = SpelledRows.of(run.data(self).training_splits, self.row_tokens, self.augmentation)
+        return self.drawn(run, sources, lambda source, key: source.batch(self.rows, key, share))
+
+    def blank_batch(self, start: ModelFolder) -> SpelledMels:
+        return SpelledMels.empty(self.rows, self.row_tokens)

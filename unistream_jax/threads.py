@@ -1,0 +1,34 @@
+"""Spreads work over the cores. Decoders, NumPy and XLA release the interpreter's lock."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from unistream_jax.errors import UserError
+
+T, R = TypeVar("T"), TypeVar("R")
+MAX_JOBS = 1024
+
+
+def job_count(jobs: int | None) -> int:
+    """By default, the cores that this process may use."""
+    if jobs is not None and not 1 <= jobs <= MAX_JOBS:
+        raise UserError(f"jobs must lie in 1..{MAX_JOBS}, not {jobs}")
+    return jobs or len(os.sched_getaffinity(0))
+
+
+def threaded(work: Callable[[T], R], items: Iterable[T], jobs: int | None = None) -> Iterator[R]:
+    """Like `map`, in order, and never more than a few items ahead of its reader."""
+    jobs, pending = job_count(jobs), deque[Future[R]]()
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * jobs:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
