@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 __all__ = ["CutOffWarning", "UnspokenWarning", "UserError", "load"]
 
 
-def load(folder: str | PathLike[str]) -> Any:
+def load(folder: str | PathLike[str], precision: str = "auto") -> Any:
     """Opens a model folder, as its system: a `StreamingModel`, a `Codec` or a `FlashTts`."""
     # Imported here so that `unistream --help` does not wait for JAX.
     from unistream_jax.streaming import loading
 
-    return loading.load(folder)
+    return loading.load(folder, precision)

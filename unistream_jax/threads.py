@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from unistream_jax.errors import UserError
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 MAX_JOBS = 1024
 
 

@@ -1,118 +1,255 @@
-"""Times both streaming sessions of a preset, on random weights.
+"""Times Uni-Stream's sessions beside transformers' VibeVoice, on the same random weights.
 
-    python experiments/benchmarks/stream.py --preset tiny
-    python experiments/benchmarks/stream.py --preset 1.5b   # a GPU
+    python experiments/benchmarks/stream.py --preset 1.5b
+    python experiments/benchmarks/stream.py --preset 1.5b --variants auto --slots 64   # a GPU
 
 Random weights decide nothing sensibly, so the work is fixed at a usual speaking rate: two tokens
-per block of audio, and six frames per two words. It needs no audio or data library.
+for each chunk of four frames, and six frames for two words. The rows are:
+
+    chunk     ASR: encode four frames, read them, write two tokens
+    frame     TTS: one frame, with the peer's two guidance branches
+    stream    TTS: a frame's share of a stream, with text read and the paper's three branches
+    student   the same with the two-step mean-flow student
+
+Each variant runs in a process of its own. None needs an audio or data library.
 """
 
 import argparse
+import functools
 import json
+import math
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+import zlib
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
+import ml_dtypes
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from unistream_jax.audio.timebase import FRAME_RATE, SAMPLE_RATE
+from unistream_jax.audio.timebase import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE
+from unistream_jax.compilation import use_compilation_cache
 from unistream_jax.data.asr_layout import AsrLayout
 from unistream_jax.data.tts_layouts import TimeAlignedLayout
 from unistream_jax.errors import CutOffWarning
-from unistream_jax.layers.precision import compute_dtype
 from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
+from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig
 from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.models.unistream.mean_flow_head import MeanFlowHeadConfig
 from unistream_jax.models.unistream.presets import PRESETS
 from unistream_jax.streaming.model import StreamingModel
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.tensor_files import LazyTensor
 
-WORDS = ["one", "two", "three"]
-FRAMES_PER_WORD = 3
+OURS = "auto", "float32", "bfloat16", "int8"
+PEERS = "torch-float32", "torch-bfloat16", "compiled-float32", "compiled-bfloat16"
+ROWS = "chunk", "frame", "stream", "student"
+WORDS, BLOCK_FRAMES, CHUNK_FRAMES, CHUNK_TOKENS = ["one", "two", "three"], 6, 4, 2
+NOISE = np.random.default_rng(0).normal(0, 0.05, 3 * SAMPLE_RATE).astype(np.float32)
 
 
-def random_model(options: argparse.Namespace) -> ModelFolder:
-    network = PRESETS[options.preset]
+def random_model(options: argparse.Namespace, student: bool = False) -> ModelFolder:
+    network, window = PRESETS[options.preset], options.window
     config = ModelConfig(
-        SpectralConfig(),
+        VibeVoiceConfig() if options.tokenizer == "vibevoice" else SpectralConfig(),
         network,
-        AsrLayout(max_block_tokens=2, window=options.window),
-        TimeAlignedLayout(max_block_frames=2 * FRAMES_PER_WORD, window=options.window),
-        Sampling(steps=options.solver_steps),
-        mean_flow_head=MeanFlowHeadConfig(network.head, network.backbone.width),
+        AsrLayout(max_block_tokens=CHUNK_TOKENS, window=window),
+        TimeAlignedLayout(max_block_frames=BLOCK_FRAMES, window=window),
+        Sampling(steps=2 if student else options.solver_steps),
+        mean_flow_head=MeanFlowHeadConfig(network.head, network.backbone.width)
+        if student
+        else None,
     )
 
-    def never_stopping(key: jax.Array) -> Any:
-        params = config.init_params(key)
-        name = "embedding" if network.tied_text_head else "lm_head"
-        params["unistream"][name] = params["unistream"][name].at[network.markers.eos :].set(0)
-        return params
+    def read(name: str, shape: tuple[int, ...], index: Any) -> np.ndarray:
+        """A short random pattern, repeated: drawing billions would take longer than the timing."""
+        shape = shape[1:] if isinstance(index, int) else shape  # All layers are alike.
+        rng = np.random.default_rng(zlib.crc32(name.encode()))
+        pattern = rng.normal(name.endswith("scale"), 0.02, 65_521).astype(ml_dtypes.bfloat16)
+        size = math.prod(shape[1:] if "/layers/" in name and index is ... else shape)
+        values = np.resize(np.resize(pattern, size), shape)
+        if name.endswith(("embedding", "lm_head")):  # So that it never ends a block.
+            values[network.markers.eos :] = 0
+        return values
 
-    params = jax.jit(never_stopping)(jax.random.key(0))
-    return ModelFolder(config, jax.device_get(params), TextTokenizer.train(WORDS, 280))
-
-
-def measure(name: str, stream: Callable[[], Iterator[float]]) -> dict[str, Any]:
-    """`stream` yields the seconds of audio that each piece of its work covered."""
-    for cold in (True, False):
-        started, first, audio = time.perf_counter(), 0.0, 0.0
-        for seconds in stream():
-            first = first or time.perf_counter() - started
-            audio += seconds
-        if cold:
-            cold_first = first
-    elapsed = time.perf_counter() - started
-    return {
-        "session": name,
-        "cold_first_s": round(cold_first, 2),
-        "warm_first_ms": round(1000 * first, 1),
-        "ms_per_frame": round(1000 * elapsed / audio / FRAME_RATE, 2),
-        "real_time_factor": round(elapsed / audio, 4),
+    tensors = {
+        name: LazyTensor(shape, np.dtype(ml_dtypes.bfloat16), functools.partial(read, name, shape))
+        for name, shape in config.shapes().items()
     }
+    return ModelFolder(config, unflatten_dict(tensors, sep="/"), TextTokenizer.train(WORDS, 280))
+
+
+def listen(model: StreamingModel, slots: int, chunks: int) -> dict[str, float]:
+    pool = model.listeners(slots)
+    sessions, durations = [pool.listen() for _ in range(slots)], []
+    for frames in [model.config.asr.frames_due(0), *[CHUNK_FRAMES] * chunks]:
+        started = time.perf_counter()
+        for session in sessions:
+            session.put(NOISE[: frames * FRAME_SAMPLES], SAMPLE_RATE)
+        pool.step()
+        durations.append(time.perf_counter() - started)
+    return {"ms": 1000 * float(np.median(durations[1:])), "first_ms": 1000 * durations[0] / slots}
+
+
+def speak(model: StreamingModel, slots: int, blocks: int, sampling: Sampling) -> dict[str, float]:
+    """The first packet includes encoding a voice prompt of three seconds."""
+    model.forget_voices()
+    started, pool = time.perf_counter(), model.speakers(slots, sampling)
+    sessions = [pool.speak((NOISE, SAMPLE_RATE)) for _ in range(slots)]
+    for session in sessions:
+        session.put("one two " * (blocks + 1))
+    pool.step()
+    first = time.perf_counter()
+    while pool.step():
+        pass
+    each = (time.perf_counter() - first) / (sessions[0].frames_spoken - 1)
+    return {"ms": 1000 * each, "first_ms": 1000 * (first - started)}
+
+
+@functools.cache
+def bandwidth() -> float:
+    """Bytes a second, of a product of a large matrix and a vector."""
+    matrix, product = jax.numpy.ones((1 << 14, 1 << 13)), jax.jit(lambda a: a @ a[0])
+    durations = []
+    for _ in range(6):
+        started = time.perf_counter()
+        product(matrix).block_until_ready()
+        durations.append(time.perf_counter() - started)
+    return matrix.nbytes / min(durations)
+
+
+def floor_ms(model: StreamingModel, row: str) -> float:
+    """The time to read each weight from memory as often as it is used."""
+    uses = {
+        "/decoder/": 1,
+        "/semantic/": 1,
+        "backbone/": 1,
+        "/ffn_": model.sampling.steps,
+        "modul": 1,
+    }
+    if row == "chunk":
+        uses = {
+            "/encoder/": 1,
+            "/semantic/": 1,
+            "backbone/": 1 + CHUNK_TOKENS,
+            "embedding": 1 + CHUNK_TOKENS,
+        }
+    weights = flatten_dict(model._params, sep="/").items()
+    read = sum(
+        x.nbytes * next((n for part, n in uses.items() if part in name), 0) for name, x in weights
+    )
+    return 1000 * read / bandwidth()
+
+
+def our_rows(options: argparse.Namespace, precision: str) -> list[dict[str, Any]]:
+    use_compilation_cache()
+    bandwidth()
+    results, model = [], None
+    for row in (row for row in ROWS if row in options.rows):
+        if model is None or row == "student":
+            model = None  # Its memory goes to the next.
+            model = StreamingModel(random_model(options, row == "student"), precision=precision)
+        sampling = model.sampling
+        if row == "frame":
+            sampling = replace(sampling, voice_guidance=sampling.text_guidance)
+        started = time.perf_counter()
+        for count in (1, options.repeats):  # Cold, and then warm.
+            cold = time.perf_counter() - started
+            if row == "chunk":
+                found = listen(model, options.slots, count)
+            else:
+                found = speak(model, options.slots, 1 if row == "frame" else count, sampling)
+        results.append({"row": row, **found, "floor_ms": floor_ms(model, row), "cold_s": cold})
+    return results
+
+
+def peer_rows(options: argparse.Namespace, variant: str) -> list[dict[str, Any]]:
+    import stream_torch
+
+    peer = stream_torch.Peer(options.checkpoint, variant)
+    return [
+        {
+            "row": "chunk",
+            "ms": peer.chunk_ms(
+                NOISE[: CHUNK_FRAMES * FRAME_SAMPLES], CHUNK_TOKENS, options.repeats
+            ),
+        },
+        {"row": "frame", "ms": peer.frame_ms(options.solver_steps, BLOCK_FRAMES)},
+    ]
+
+
+def run_variants(options: argparse.Namespace) -> list[dict[str, Any]]:
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, __file__, *sys.argv[1:], "--checkpoint", f"{scratch}/model"]
+        if set(options.variants) & set(PEERS):
+            from unistream_jax.weights.exporting import export_to_transformers
+
+            export_to_transformers(random_model(options), Path(scratch, "model"))
+        for variant in options.variants:
+            try:
+                output = subprocess.check_output(
+                    [*command, "--only", variant], timeout=options.patience
+                )
+            except subprocess.SubprocessError as error:
+                print(f"{variant}: no figure ({type(error).__name__})")
+                continue
+            for row in json.loads(output.splitlines()[-1]):
+                frames = CHUNK_FRAMES if row["row"] == "chunk" else 1
+                row["real_time_factor"] = row["ms"] / 1000 * FRAME_RATE / frames
+                results.append({"variant": variant} | row)
+                print(
+                    *(
+                        f"{k} {v:.4g}" if isinstance(v, float) else f"{v:<17}"
+                        for k, v in results[-1].items()
+                    ),
+                    sep="  ",
+                    flush=True,
+                )
+    return results
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--preset", choices=PRESETS, default="tiny")
-    parser.add_argument("--seconds", type=int, default=20, help="of audio in each direction")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--preset", choices=PRESETS, default="small")
+    parser.add_argument("--tokenizer", choices=["vibevoice", "spectral"], default="vibevoice")
+    parser.add_argument(
+        "--variants", nargs="+", choices=OURS + PEERS, default=["auto", "int8", *PEERS]
+    )
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--slots", type=int, default=1, help="streams in our batch")
+    parser.add_argument("--repeats", type=int, default=3, help="chunks, and blocks of speech")
     parser.add_argument("--solver-steps", type=int, default=10)
     parser.add_argument("--window", type=int, default=256)
+    parser.add_argument("--patience", type=int, default=1200, help="seconds for a variant")
     parser.add_argument("--json", action="store_true", help="end on one JSON line")
+    parser.add_argument("--only", help=argparse.SUPPRESS)
+    parser.add_argument("--checkpoint", help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore", CutOffWarning)
-    folder = random_model(options)
-    model = StreamingModel(folder.without("mean_flow_head"))
-    noise = np.random.default_rng(0).normal(0, 0.05, 3 * SAMPLE_RATE).astype(np.float32)
+    if options.only:
+        print(json.dumps((our_rows if options.only in OURS else peer_rows)(options, options.only)))
+        return
+    jax.config.update("jax_platforms", "cpu")  # The accelerator is for the variants.
+    results = run_variants(options)
 
-    def listen() -> Iterator[float]:
-        session = model.listen()
-        for _ in range(options.seconds):
-            session.feed(noise[:SAMPLE_RATE], SAMPLE_RATE)
-            yield 1.0
-        session.close()
+    def best(row: str, variants: tuple[str, ...]) -> float:
+        times = (x["ms"] for x in results if x["row"] == row and x["variant"] in variants)
+        return min(times, default=math.nan)
 
-    def speak() -> Iterator[float]:
-        session = model.speak((noise, SAMPLE_RATE))
-        for index in range(round(options.seconds * FRAME_RATE / FRAMES_PER_WORD)):
-            for chunk in session.feed(WORDS[index % len(WORDS)] + " "):
-                yield len(chunk) / SAMPLE_RATE
-        for chunk in session.close():
-            yield len(chunk) / SAMPLE_RATE
-
-    device = jax.devices()[0].device_kind
-    print(f"{options.preset}, {compute_dtype()}, on {device}")
-    results = [measure("listen", listen), measure("speak", speak)]
-    del model  # Its memory goes to the next.
-    model = StreamingModel(folder)
-    model.sampling = Sampling(steps=2)
-    results.append(measure("speak, student", speak))
-    for row in (results[0].keys(), *(result.values() for result in results)):
-        print("".join(f"{value:>18}" for value in row))
-    if options.json:
-        print(json.dumps({"preset": options.preset, "device": device, "results": results}))
+    speedup = min(best(row, PEERS) / best(row, OURS[:3]) for row in ("chunk", "frame"))
+    speedup = None if math.isnan(speedup) or options.slots > 1 else round(speedup, 2)
+    summary = {"preset": options.preset, "speedup": speedup, "results": results}
+    print(json.dumps(summary) if options.json else f"speedup, without int8: {speedup}")
 
 
 if __name__ == "__main__":

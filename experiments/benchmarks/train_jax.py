@@ -7,8 +7,8 @@ import os
 import jax
 from train_workload import LATENT_NOISE, LAYOUTS, STAGES, Variant, Workload
 
-from unistream_jax.layers.precision import compute_dtype
-from unistream_jax.models.unistream.model import LATENT_STATISTICS, UniStream, cast_for_inference
+from unistream_jax.layers.precision import cast_for_inference, compute_dtype
+from unistream_jax.models.unistream.model import LATENT_STATISTICS, UniStream
 from unistream_jax.models.unistream.objective import UniStreamObjective
 from unistream_jax.models.unistream.work import batch_work
 from unistream_jax.train.chips import peak_flops

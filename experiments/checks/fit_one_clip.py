@@ -27,7 +27,7 @@ from unistream_jax.models.cyclecodec.waveform import WaveformNetworks
 from unistream_jax.models.discriminators import WaveformDiscriminators
 from unistream_jax.models.vocoder import Vocoder, VocoderConfig
 from unistream_jax.recipes.codec_stage import CodecStage
-from unistream_jax.recipes.corpus.prepare import store_utterances
+from unistream_jax.recipes.corpus.synthetic import store_utterances
 from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.gan import gan_training
 from unistream_jax.recipes.runner import run_experiment

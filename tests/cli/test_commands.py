@@ -89,13 +89,6 @@ def test_bad_input_gets_one_line_and_leaves_nothing(
     assert [path.name for path in tmp_path.iterdir()] == ["a.wav"]
 
 
-def test_eval_tts_scores_each_utterance(smoke, model, capsys):
-    data = ["--data", str(smoke / "corpus/data"), "--limit", "12"]
-    assert main(["eval", "tts", "--model", model, *data, "--judge", "self", "--json"]) == 0
-    result = json.loads(capsys.readouterr().out)
-    assert len(result["items"]) == 12 and result["wer"] < 40 and result["refused"] == 0
-
-
 def test_help_does_not_import_jax():
     code = "from unistream_jax.cli.main import *; main(['-h']); sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
@@ -106,7 +99,7 @@ def test_help_does_not_import_jax():
     [
         ("train.py", ["--stages", "asr", "--steps", "1", "--variants", "jax"], "tokens_per_s"),
         ("flashtts.py", ["--heads", "2", "--words", "1", "--pace", "999"], "first_packet_ms"),
-        ("stream.py", ["--seconds", "2"], "real_time_factor"),
+        ("stream.py", ["--variants", "auto", "--rows", "frame", "--tokenizer", "spectral"], "ms"),
     ],
 )
 def test_benchmarks_run_without_audio_and_data_libraries(tmp_path, script, options, figure):

@@ -15,12 +15,13 @@ def test_whisper_hears_speech_and_scoring_forgives_its_spelling(real_speech):
     transcript = min(real_speech.glob("LibriSpeech/test-clean/*/*/*.trans.txt"))
     name, text = transcript.read_text().splitlines()[0].split(" ", 1)
     audio = read_audio(transcript.with_name(f"{name}.flac"))
-    heard = listener.original(Label(name, "", 1, None, text, "en"), audio)["heard_in_source"]
-    assert listener.rates([heard])["cer"] < 30
-    assert listener._standard("Mister Li's twelve", "en") == listener._standard("Mr. Li's 12", "en")
-    assert listener._standard("中國, 語言。", "zh-cn") == "中国语言"
+    label = Label(name, "", 1, None, text, "en")
+    source, silent = listener.hear(label, audio, [audio[:10]])
+    assert source["character_errors"] < 0.3 * source["characters"] < silent["character_errors"]
+    (heard,) = listener.judge.as_in_seed_tts().transcribe([audio], ["en"])
+    assert listener.scored(label, source["heard"], heard)["word_errors"] <= 2
     with pytest.raises(UserError, match="does not know the language 'xx'"):
-        listener.judge.transcribe(audio, "xx")
+        listener.judge.transcribe([audio], ["xx"])
 
 
 def test_a_wavlm_folder_judges_speakers_and_not_words(tmp_path):

@@ -9,7 +9,7 @@ import unistream_jax as us
 from tests import codecs
 from unistream_jax.corpora.tones import PITCHES, hum_corpus, hum_words
 from unistream_jax.data.speaker_crops import clip_frames
-from unistream_jax.recipes.corpus.prepare import store_utterances
+from unistream_jax.recipes.corpus.synthetic import store_utterances
 
 
 def test_both_stages_learn_to_convert(unistream, tmp_path):

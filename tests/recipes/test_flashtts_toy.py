@@ -43,11 +43,12 @@ def toy(unistream, tmp_path_factory):
 
 def test_it_hums_held_out_texts_with_several_tokens_a_pass(toy, capsys):
     command = f"eval tts --model {toy}/export/flashtts --data {toy}/corpus/data --judge hums"
-    assert main([*command.split(), "--limit", "24", "--pace", "500", "--json"]) == 0
+    options = "--speakers none --quality none --protocol plain --limit 24 --pace 500 --json"
+    assert main([*command.split(), *options.split()]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["wer"] < 40 and result["recordings_wer"] == 0
     assert result["tokens_per_pass"] > 1.5 and len(result["acceptance_by_head"]) == 3
-    assert result["first_packet_ms"] > result["decoder_ms"] > 0
+    assert result["paced"]["first_packet_ms"] > result["paced"]["decoder_ms"] > 0
 
 
 def test_the_language_decides_how_a_text_sounds(toy, tmp_path, capsys):
@@ -57,7 +58,7 @@ def test_the_language_decides_how_a_text_sounds(toy, tmp_path, capsys):
     )
     for language, heard in {"up": "do re", "DOWN": "fa mi"}.items():
         assert main([*command, "--language", language, "--out", str(out)]) == 0
-        assert HumJudge().transcribe(read_audio(out), "up") == heard
+        assert HumJudge().hear(read_audio(out), "up") == heard
     for options, cause in {
         "--language fr": "unknown language 'fr'; this model has up, down",
         "--heads 4": "has 3 draft head(s)",

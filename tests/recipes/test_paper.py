@@ -17,7 +17,7 @@ from unistream_jax.data.row_source import read_latents
 from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import UserError
 from unistream_jax.layers.causal_conv import apply_streaming
-from unistream_jax.recipes.corpus.prepare import store_utterances
+from unistream_jax.recipes.corpus.synthetic import store_utterances
 from unistream_jax.recipes.experiment import Rehearsal
 from unistream_jax.recipes.overrides import apply_overrides, load_experiment
 from unistream_jax.recipes.runner import run_experiment

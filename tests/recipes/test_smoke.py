@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import chex
+import jiwer
 import numpy as np
 import pytest
 
@@ -18,7 +19,6 @@ from unistream_jax.data.shards import DataSet
 from unistream_jax.data.tasks import Source
 from unistream_jax.data.tts_layouts import FixedRatioLayout
 from unistream_jax.evaluation.asr import evaluate_asr
-from unistream_jax.evaluation.error_rates import error_rates
 from unistream_jax.recipes.overrides import load_experiment
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.recipes.student_stage import StudentStage
@@ -60,7 +60,7 @@ def spoken_error_rate(model, speaker):
         words, _ = zip(*nearest_hums(model.synthesize(text, voice)), strict=True)
         steady = [w for i, w in enumerate(words) if words[i : i + 6] == (w,) * 6]
         heard.append(" ".join(w for i, w in enumerate(steady) if steady[i - 1 : i] != [w]))
-    return error_rates(TEXTS, heard)["wer"]
+    return 100 * jiwer.wer(TEXTS, heard)
 
 
 @pytest.mark.parametrize("speaker", PITCHES)
@@ -130,8 +130,7 @@ def test_stage_two_starts_from_the_tts_specialist_and_runs_without_teachers(
 
 
 def test_the_fixed_ratio_layout_trains_under_pmap_with_the_manuals_own_loss(smoke, tmp_path):
-    manual = (ROOT / "docs/training.md").read_text()
-    example = {"__name__": "builtins"}
+    manual, example = (ROOT / "docs/training.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], example)
     experiment = load_experiment(ROOT / "experiments/smoke.py", ["parallelism.pmap=true"])
     unified = experiment["unified"]
@@ -142,7 +141,7 @@ def test_the_fixed_ratio_layout_trains_under_pmap_with_the_manuals_own_loss(smok
         "asr_teacher": None,
         "training": replace(unified.training, steps=20, log_every=10),
     }
-    stage = example["SmallStates"](**vars(unified) | changes)
+    stage = example["with_my_loss"](replace(unified, **changes))
     workdir = shutil.copytree(smoke, tmp_path / "copy")
     run = run_experiment(replace(experiment, stages=(*experiment.stages, stage)), workdir)
     lines = (workdir / "custom/metrics.jsonl").read_text().splitlines()
@@ -169,6 +168,6 @@ def test_the_student_speaks_the_text_in_two_steps_from_one_branch(smoke, model, 
     )
     student = us.load(run.output("student"))
     assert spoken_error_rate(student, "high") < 25
-    assert student.speak()._state.hidden.shape[1] == 1 and student.sampling.steps == 2
+    assert student.speak()._pool._state.hidden.shape[0] == 1 and student.sampling.steps == 2
     with pytest.raises(us.UserError, match="guidance built in"):
         student.speak(sampling=replace(student.sampling, text_guidance=9))

@@ -16,8 +16,7 @@ from unistream_jax.corpora.tones import PITCHES, hum_words
 from unistream_jax.corpora.utterance import Utterance
 from unistream_jax.data.speaker_crops import clip_frames
 from unistream_jax.evaluation import signal_scores
-from unistream_jax.evaluation.hum_judge import HumJudge
-from unistream_jax.recipes.corpus.prepare import store_utterances
+from unistream_jax.recipes.corpus.synthetic import store_utterances
 from unistream_jax.streaming.codec import Codec
 from unistream_jax.streaming.mel_player import MelPlayer
 from unistream_jax.weights.code_file import Encoded
@@ -155,13 +154,13 @@ def test_every_truncation_is_named(files, tmp_path):
             Encoded.open(tmp_path / "x")
 
 
-def test_scoring_counts_what_it_cannot_score(files, tmp_path, capsys, monkeypatch):
+def test_scoring_counts_what_it_cannot_score(files, tmp_path, capsys):
     for module in ("pystoi", "pesq", "resemblyzer", "matplotlib"):
         pytest.importorskip(module)
-    monkeypatch.setattr("unistream_jax.judges.choice.open_recognizer", lambda name: HumJudge())
     odd = [Utterance("silent", 0 * noise(1), "x"), Utterance("short", noise(0.1), "y")]
     store_utterances([*HUMS, *odd], tmp_path / "data")
     shared = ["--model", str(files / "model"), "--data", str(tmp_path / "data"), "--json"]
+    shared += ["--judge", "hums"]
 
     assert main(["eval", "codec", *shared]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -171,12 +170,10 @@ def test_scoring_counts_what_it_cannot_score(files, tmp_path, capsys, monkeypatc
         assert "silent" in missing and len(missing) == result["unscored"][name] < 4
     assert result["items"][-1]["stoi"] is result["items"][-1]["pesq"] is None  # The short one.
 
-    plot = tmp_path / "drift.png"
-    assert main(["eval", "conversion", *shared, "--rounds", "2", "--plot", str(plot)]) == 0
+    assert main(["eval", "conversion", *shared, "--rounds", "2", "--out", f"{tmp_path}/o"]) == 0
     result = json.loads(capsys.readouterr().out)
-    refused = sum("refused" in item for item in result["items"])
-    assert 0 < refused <= result["unscored"] < result["pairs"] == 4 and len(result["rounds"]) == 2
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert 0 < result["unscored"] < result["utterances"] == 4 and len(result["rounds"]) == 2
+    assert 'alt="Scores by round"' in (tmp_path / "o/report.html").read_text()
     for score, best in {signal_scores.stoi: 1, signal_scores.voicing_f1: 1}.items():
         assert score(HUMS[1].audio, HUMS[1].audio) == pytest.approx(best)
 

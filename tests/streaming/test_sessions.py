@@ -14,12 +14,15 @@ from unistream_jax.data.rows import Example, RowShape, pack_row, stack_rows
 from unistream_jax.data.sequence import Kind
 from unistream_jax.data.tts_layouts import FixedRatioLayout
 from unistream_jax.errors import CutOffWarning, UserError
+from unistream_jax.layers.attention import Rotation
 from unistream_jax.layers.causal_conv import apply_streaming
 from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.models.unistream.diffusion import solve, solver_times
 from unistream_jax.models.unistream.objective import hidden_states
+from unistream_jax.streaming import served_weights
 from unistream_jax.streaming.asr_step import AsrStep
 from unistream_jax.streaming.model import StreamingModel
+from unistream_jax.streaming.speaking import Order
 from unistream_jax.streaming.tts_step import TtsStep
 from unistream_jax.streaming.voice import voice_prompt
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
@@ -28,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::unistream_jax.CutOffWarning")
 
 SAMPLING = Sampling(steps=3, temperature=0.0)
 CONFIG = ModelConfig(toys.SPECTRAL, toys.NETWORK, toys.ASR, toys.TTS, SAMPLING)
-FIXED = FixedRatioLayout(tokens=3, frames=2, voice_frames=4, window=12)
+FIXED = FixedRatioLayout(tokens=3, frames=2, voice_frames=4, window=36)
 PARAMS = toys.random_weights(CONFIG.init_params)
 # Small latents keep the loop from frame to frame well-conditioned.
 PARAMS["unistream"]["diffusion_head"]["final_proj"]["kernel"] *= 0.1
@@ -57,14 +60,14 @@ def tokenizer(method, inputs):
     ]
 
 
-@jax.jit
-def forced_states(params, rows):
-    return hidden_states(toys.MODEL.with_params(params["unistream"]), rows, toys.ASR.window)[0]
+@functools.partial(jax.jit, static_argnums=2)
+def forced_states(params, rows, window):
+    return hidden_states(toys.MODEL.with_params(params["unistream"]), rows, window)[0]
 
 
-def teacher_forced(params, *example):
+def teacher_forced(params, *example, window=toys.ASR.window):
     row = pack_row([Example(0, *example)], RowShape(128, 128, 0))
-    return np.array(forced_states(params, stack_rows([row])))
+    return np.array(forced_states(params, stack_rows([row]), window))
 
 
 def record(monkeypatch, step_class, method):
@@ -98,16 +101,17 @@ def test_asr_logits_equal_the_teacher_forced_ones(monkeypatch, samples):
 
 @pytest.mark.parametrize("layout", [toys.TTS, FIXED], ids=lambda layout: layout.kind)
 def test_tts_frames_equal_the_teacher_forced_ones_with_the_papers_guidance(monkeypatch, layout):
-    frames = record(monkeypatch, TtsStep, "frame")
-    session = model(tts=layout).speak(VOICE)
-    block_ends = []
-    for word in TEXT.split():
-        if list(session.feed(word + " ")):
-            block_ends.append(len(frames))
-    for _ in session.close():
-        if session._block is None:
-            block_ends.append(len(frames))
-    latents = np.stack([frame.latent[0] for frame in frames])
+    calls = record(monkeypatch, TtsStep, "frames")
+    model(tts=layout).synthesize(TEXT, VOICE)
+    latents, stop_logits = (
+        np.concatenate([getattr(call, name)[0, : call.counts[0]] for call in calls])
+        for name in ("latents", "stop_logits")
+    )
+    block_ends = [0]
+    for count, (go_on, end) in enumerate(stop_logits, start=1):
+        if end > go_on or count - block_ends[-1] == toys.TTS.max_block_frames:
+            block_ends.append(count)
+    block_ends = block_ends[1:] or [1]
     speech = np.concatenate([latents, tokenizer("decode", latents[None]).semantic[0]], axis=-1)
     prompt = voice_prompt(VOICE, 4)
     voice = np.concatenate(tokenizer("encode", np.pad(prompt, (0, 9600 - len(prompt)))[None]), -1)[
@@ -119,14 +123,13 @@ def test_tts_frames_equal_the_teacher_forced_ones_with_the_papers_guidance(monke
     def around_frames(voice, with_text):
         count = 0 if voice is None else len(voice)
         sequence = layout.build(toys.LEXICON, words, ends, len(speech), count, with_text)
-        hidden = teacher_forced(PARAMS, sequence, speech, voice)
+        hidden = teacher_forced(PARAMS, sequence, speech, voice, window=layout.window)
         slots = np.flatnonzero(np.equal(sequence.kinds, Kind.SPEECH))
         return hidden[slots - 1], hidden[slots]
 
     (full, after), (text, _) = around_frames(voice, True), around_frames(None, True)
     bare, _ = around_frames(None, False)
     bound = toys.MODEL.with_params(PARAMS["unistream"])
-    stop_logits = np.stack([frame.stop_logits[0] for frame in frames])
     np.testing.assert_allclose(stop_logits, bound.stop_logits(after), atol=1e-3)
 
     def guided(x, time):
@@ -219,3 +222,92 @@ def test_a_voice_prompt_ignores_level_and_leading_silence_and_needs_sound():
     for samples, cause in ((np.zeros(24000), "is silent"), (NOISE[:4800], "under 0.3 s")):
         with pytest.raises(UserError, match=cause):
             voice_prompt((samples, 24000), 4)
+
+
+def test_streams_in_a_pool_join_and_leave_and_get_what_they_would_alone(compilations):
+    shared = model(sampling=replace(SAMPLING, temperature=1.0))
+    clips = [
+        NOISE[n : n + length] for n, length in enumerate([50_000, 900, 0, 90_000, 30_000, 23_000])
+    ]
+    texts = ["do re mi fa fa", "re", "fly", "", TEXT, "mi do"]
+    orders = [
+        Order(text, (NOISE[n : n + 9000], 24000) if n % 2 else None) for n, text in enumerate(texts)
+    ]
+    shared.warm_up(3)
+    compilations.clear()
+    heard = list(shared.transcribe_all((np.array_split(clip, 5) for clip in clips), 3))
+    spoken = list(shared.synthesize_all(orders, 3, seed=5))
+    assert not compilations and "cannot say 'fly'" in str(spoken[2].error)
+    for clip, result in zip(clips, heard, strict=True):
+        alone = shared.transcribe(clip, 24000)
+        assert [(w.text, w.emitted) for w in result.output] == [(w.text, w.emitted) for w in alone]
+    for order, result in zip(orders[:2] + orders[3:], spoken[:2] + spoken[3:], strict=True):
+        alone = shared.synthesize(order.text, order.voice, seed=5)
+        np.testing.assert_allclose(np.concatenate([[], *result.output]), alone, atol=0.02)
+
+
+def test_200_sessions_half_of_them_abandoned_leave_no_slot_or_memory_behind():
+    shared = model()
+    listeners, speakers = shared.listeners(3), shared.speakers(3)
+
+    def traffic(count):
+        for n in range(count):
+            listener, speaker = listeners.listen(), speakers.speak(VOICE)
+            listener.feed(NOISE[:30_000], 24000)
+            next(speaker.feed("do re mi fa "))
+            if n % 2:
+                assert listener.close() is not None and list(speaker.close())
+            elif n % 4:
+                listener.cancel()
+        del listener, speaker
+        return listeners.free_slots, speakers.free_slots, sum(x.nbytes for x in jax.live_arrays())
+
+    assert traffic(2) == traffic(100) and listeners.free_slots == 3
+    held = [listeners.listen() for _ in range(3)]
+    with pytest.raises(UserError, match="all 3 slots are in use"):
+        held.append(listeners.listen())
+
+
+def test_a_voice_is_encoded_once(monkeypatch):
+    shared, calls, encode = model(), [], TtsStep.encode_voice
+    monkeypatch.setattr(TtsStep, "encode_voice", lambda *x: calls.append(1) or encode(*x))
+    first, again = (shared.synthesize("do", (VOICE[0].copy(), 24000)) for _ in range(2))
+    np.testing.assert_array_equal(first, again)
+    assert not np.array_equal(first, shared.synthesize("do", (NOISE[5:9005], 24000)))
+    assert len(calls) == 2
+
+
+def test_text_that_would_leave_the_window_before_it_is_spoken_is_refused():
+    with pytest.raises(UserError, match="at most 7 tokens"):
+        model(tts=FIXED).synthesize(TEXT + " do")
+
+
+def test_distances_stay_exact_after_months_of_a_stream():
+    x = np.random.default_rng(0).normal(size=(1, 1, 2, 8)).astype("f")
+
+    def score(first):
+        positions = np.array([[first, first + 5]], np.int32)
+        a, b = Rotation.at(positions, toys.NETWORK.backbone.rope_frequencies())(x)[0, 0]
+        return float(a @ b)
+
+    assert score(2_000_000_000) == pytest.approx(score(0), abs=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_narrow_weights_give_nearly_the_same_logits(precision, monkeypatch):
+    monkeypatch.setattr(served_weights, "SMALLEST_NARROWED", 1)
+    weights = served_weights.served(
+        PARAMS["unistream"], precision.replace("int8", "f4"), precision == "int8"
+    )
+    assert weights["backbone"]["layer_1"]["mlp"]["gate_up_proj"]["rows"].dtype == precision
+    logits = jax.jit(lambda params: toys.MODEL.with_params(params)(np.array([[3]])))
+    found, exact = logits(weights), logits(PARAMS["unistream"])
+    assert 0 < np.linalg.norm(found - exact) < 0.03 * np.linalg.norm(exact)
+
+
+def test_a_branch_without_weight_is_left_out_and_changes_nothing():
+    equal = replace(SAMPLING, voice_guidance=3.0)
+    assert model().speakers(1, equal).model.guidance == (0, 2)
+    nearly = replace(SAMPLING, voice_guidance=3.00001)
+    two, three = (model().synthesize("do", VOICE, sampling=x)[:1600] for x in (equal, nearly))
+    np.testing.assert_allclose(two, three, atol=1e-2)

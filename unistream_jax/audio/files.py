@@ -74,18 +74,19 @@ def read_audio(audio: Path | Recording, max_seconds: float = math.inf) -> Sample
     return np.concatenate(list(stream_audio(audio, max_seconds)))
 
 
-def stream_pcm(stream: BinaryIO) -> Iterator[Samples]:
-    """Raw 16-bit little-endian mono samples, as soon as they arrive."""
-    pending, first = b"", True
+def stream_pcm(stream: BinaryIO, rate: int) -> Iterator[Samples]:
+    """Raw 16-bit little-endian mono samples as 24 kHz, as soon as they arrive."""
+    pending, first, resampler = b"", True, Resampler(rate)
     while data := os.read(stream.fileno(), 1 << 16):
         if first and data.startswith((b"RIFF", b"fLaC", b"OggS", b"ID3")):
             raise UserError("standard input: takes raw PCM; pass an audio file by its name")
         pending, first = pending + data, False
         whole = len(pending) // 2
-        yield to_mono(np.frombuffer(pending, "<i2", whole))
+        yield resampler(to_mono(np.frombuffer(pending, "<i2", whole)))
         pending = pending[2 * whole :]
     if first:
         raise UserError("standard input: is empty")
+    yield resampler(np.zeros(0, np.float32), last=True)
 
 
 def pcm_bytes(samples: Samples) -> bytes:

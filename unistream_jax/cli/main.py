@@ -9,7 +9,14 @@ from typing import Any
 import tyro
 
 from unistream_jax.cli.codec import Convert, Decode, Encode
-from unistream_jax.cli.evaluate import EvalAsr, EvalCodec, EvalConversion, EvalTts
+from unistream_jax.cli.evaluate import (
+    EvalAsr,
+    EvalCodec,
+    EvalCompare,
+    EvalConversion,
+    EvalProbe,
+    EvalTts,
+)
 from unistream_jax.cli.label import LabelData
 from unistream_jax.cli.plan import Plan
 from unistream_jax.cli.prepare import Prepare
@@ -38,6 +45,8 @@ COMMANDS: dict[str, Any] = {
     "eval tts": EvalTts,
     "eval codec": EvalCodec,
     "eval conversion": EvalConversion,
+    "eval probe": EvalProbe,
+    "eval compare": EvalCompare,
 }
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
+_SMALL_JUDGES = "--judge facebook/wav2vec2-base-960h --speakers resemblyzer --quality none"
+
 
 @dataclass(frozen=True)
 class Quickstart:
@@ -33,14 +35,17 @@ class Quickstart:
             print(f"  said:  {item['text']}\n  heard: {item['heard']}")
         print(
             "\nHeld-out scores\n"
-            f"  Listening: {asr['wer']}% WER on {asr['words']} words in random order, emission "
-            f"delay {asr['emission_delay_seconds']} s, real-time factor {asr['real_time_factor']}\n"
-            f"  Speaking:  {tts['wer']}% WER on {tts['utterances']} sentences as it hears them "
+            f"  Listening: {asr['wer']:.1f}% WER on {asr['words']} words in random order, emission "
+            f"delay {asr.get('emission_delay_seconds')} s, "
+            f"real-time factor {asr['real_time_factor']}\n"
+            f"  Speaking:  {tts['wer']:.1f}% WER on {tts['utterances']} sentences as it hears them "
             f"itself, real-time factor {tts.get('real_time_factor')}"
         )
         print("\nIts spoken samples")
         for path, text in show.samples.items():
             print(f"  {path}: {text}")
+
+        print(f"\nA report to look at and listen to\n  {show.report}")
 
         installed = os.path.relpath(Path(sys.executable).with_name("unistream"))
         program = "unistream" if shutil.which("unistream") else installed
@@ -50,7 +55,16 @@ class Quickstart:
         for command in (
             ("speak", *model, "--voice", show.voices[0], "--text", text, "--out", out),
             ("transcribe", *model, "--json", out),
-            ("eval", "tts", *model, "--data", show.data, "--split", "test-sentences"),
+            (
+                "eval",
+                "tts",
+                *model,
+                "--data",
+                show.data,
+                "--split",
+                "test-sentences",
+                *_SMALL_JUDGES.split(),
+            ),
         ):
             print("  " + shlex.join([program, *map(str, command)]))
         print("The last one asks outside judges, and needs the 'judges' extra.")

@@ -29,6 +29,8 @@ class Speak(SamplingOptions):
     text: str | None = None
     """Without it, standard input is read as it arrives."""
     seed: int = 0
+    precision: str = "auto"
+    """A Uni-Stream's weights: float32, bfloat16 or int8. By default bfloat16 on an accelerator."""
     language: str | None = None
     """A tag such as en or zh. It decides how numbers are read, and FlashTTS's accent."""
 
@@ -40,7 +42,7 @@ class Speak(SamplingOptions):
         from unistream_jax.streaming.loading import load_as
         from unistream_jax.streaming.speaking import Speaking
 
-        model = load_as(self.model, Speaking)
+        model = load_as(self.model, Speaking, precision=self.precision)
         options = {"language": self.language, "seed": self.seed, "sampling": self.sampling(model)}
         session = model.speak(self.voice, **options)
         for piece in _standard_input() if self.text is None else [self.text]:

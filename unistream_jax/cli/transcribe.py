@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from unistream_jax.errors import UserError
 
 if TYPE_CHECKING:
+    from unistream_jax.audio.timebase import Samples
     from unistream_jax.streaming.asr_session import AsrSession, HeardWord
 
 
@@ -29,39 +30,46 @@ class Transcribe:
     """Print JSON lines with word times."""
     rate: int = 16_000
     """The sample rate of standard input."""
+    precision: str = "auto"
+    """A Uni-Stream's weights: float32, bfloat16 or int8. By default bfloat16 on an accelerator."""
+    slots: int | None = None
+    """Files to transcribe at once, as one batch; by default up to 16."""
 
     def run(self) -> int:
         if not self.files:
             raise UserError("name an audio file, or - for standard input")
         from unistream_jax.streaming.loading import load_as
         from unistream_jax.streaming.model import StreamingModel
+        from unistream_jax.streaming.pool import slots_for
 
-        model, failed = load_as(self.model, StreamingModel), False
-        for path in self.files:
-            session = model.listen()
-            try:
-                self._print(path, self._words(session, path))
-            except UserError as error:
-                failed = True
-                # Line n of the output stays file n's.
-                if len(self.files) > 1:
-                    print(json.dumps({"file": str(path), "error": str(error)}) if self.json else "")
-                print(f"error: {error}", file=sys.stderr)
+        model, failed = load_as(self.model, StreamingModel, precision=self.precision), False
+        if len(self.files) == 1:
+            self._print(self.files[0], self._live(model.listen(), self.files[0]))
+            return 0
+        slots = slots_for(len(self.files)) if self.slots is None else self.slots
+        results = model.transcribe_all(map(self._blocks, self.files), slots)
+        for path, result in zip(self.files, results, strict=True):
+            if result.error is None:
+                self._print(path, result.output)
+                continue
+            failed = True  # Line n of the output stays file n's.
+            print(json.dumps({"file": str(path), "error": str(result.error)}) if self.json else "")
+            print(f"error: {result.error}", file=sys.stderr)
         return int(failed)
 
-    def _words(self, session: AsrSession, path: Path) -> Iterator[HeardWord]:
+    def _blocks(self, path: Path) -> Iterator[Samples]:
         from unistream_jax.audio.files import stream_audio, stream_pcm
+
+        return stream_pcm(sys.stdin.buffer, self.rate) if str(path) == "-" else stream_audio(path)
+
+    def _live(self, session: AsrSession, path: Path) -> Iterator[HeardWord]:
         from unistream_jax.audio.timebase import SAMPLE_RATE
 
-        if str(path) == "-":
-            for samples in stream_pcm(sys.stdin.buffer):
-                yield from session.feed(samples, self.rate)
-        else:
-            for samples in stream_audio(path):
-                yield from session.feed(samples, SAMPLE_RATE)
+        for samples in self._blocks(path):
+            yield from session.feed(samples, SAMPLE_RATE)
         yield from session.close()
 
-    def _print(self, path: Path, words: Iterator[HeardWord]) -> None:
+    def _print(self, path: Path, words: Iterable[HeardWord]) -> None:
         if self.json:
             timed = [asdict(word) for word in words]
             text = " ".join(word["text"] for word in timed)

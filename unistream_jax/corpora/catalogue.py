@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,4 +57,4 @@ def unlisted(entry: Listed) -> Utterance | Problem:
         return Problem(entry["problem"])
     path, member, channel = entry["audio"]
     words = None if entry["words"] is None else tuple(Word(*word) for word in entry["words"])
-    return Utterance(**entry | {"audio": Recording(Path(path), member, channel), "words": words})
+    return replace(Utterance(**entry), audio=Recording(Path(path), member, channel), words=words)

@@ -11,7 +11,8 @@ from unistream_jax import schema
 from unistream_jax.corpora.utterance import Problem
 from unistream_jax.errors import UserError, first_line
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 MAX_LINE_CHARACTERS = 64 << 20
 
 

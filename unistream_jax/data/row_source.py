@@ -80,7 +80,7 @@ class RowSource(PackedSource[_Entry]):
         self._first_id, self._seed, self._min_draws = zlib.crc32(name.encode()), seed, min_draws
         super().__init__(split, seed, hours)
         rows, entries = self.first_rows, [entry for row in self.first_rows for entry in row]
-        most = np.max([_used(row) for row in rows] or [(0, 0, 0)], axis=0)
+        most = np.max([_used(row) for row in rows] or [_used([])], axis=0)
         room = np.minimum(most * _HEADROOM if self.in_blocks else most, task.row_length)
         self.shape = RowShape(task.row_length, *map(int, room[1:]))
         self.padding = 1 - _used(entries)[0] / task.row_length / max(len(rows), 1)

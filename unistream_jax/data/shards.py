@@ -89,7 +89,7 @@ class Split:
             raise UserError(f"{path}: this index is missing")
         else:
             fits = (local := local_file(path)).stat().st_size == len(self) * ENTRY.itemsize
-            index = np.asarray(np.memmap(local, ENTRY, "r")) if fits else np.zeros(0)
+            index = np.asarray(np.memmap(local, ENTRY, "r")) if fits else np.zeros(0, ENTRY)
         if len(index) != len(self):
             raise UserError(f"{self.folder / self.name}: its index is damaged")
         return index

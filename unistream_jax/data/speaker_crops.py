@@ -89,7 +89,7 @@ class SpeakerPairs:
         speakers = np.resize(
             rng.choice(count, min(rows // 2, count), False, self._chances), rows // 2
         )
-        own = (self.utterances[speaker] for speaker in speakers)
+        own = (self.utterances[speaker] for speaker in speakers.tolist())
         pairs = [rng.choice(each, 2, replace=len(each) < 2) for each in own]
         return speakers.repeat(2).astype(np.int32), np.concatenate(pairs)
 

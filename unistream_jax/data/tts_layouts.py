@@ -43,7 +43,8 @@ class _TtsLayout(abc.ABC):
 
     @property
     def max_text_tokens(self) -> float:
-        return math.inf
+        """Where text runs ahead of its speech, it must stay in view at up to 4 frames a token."""
+        return self.window // 5
 
     def other_ends(self, markers: Markers) -> tuple[int, ...]:
         """The tokens beside `speech_end` with which the model may stop speaking."""
@@ -118,6 +119,10 @@ class TimeAlignedLayout(_TtsLayout):
         require_positive(self, "words", "max_block_frames", "voice_frames", "window")
         require_range(self, 0, 1024, "lookahead")
 
+    @property
+    def max_text_tokens(self) -> float:
+        return math.inf
+
     def take_block(self, lexicon: Lexicon, words: PendingWords, closed: bool) -> Block | None:
         if len(words) < (1 if closed else self.words + self.lookahead):
             return None
@@ -189,11 +194,6 @@ class StockLayout(_TtsLayout):
 
     def __post_init__(self) -> None:
         require_positive(self, "voice_frames", "window")
-
-    @property
-    def max_text_tokens(self) -> float:
-        """So that the text stays in view to the end of its speech, at up to 4 frames a token."""
-        return self.window // 5
 
     def other_ends(self, markers: Markers) -> tuple[int, ...]:
         return markers.eos, markers.speech_start

@@ -1,55 +1,83 @@
-"""Scores a codec's resynthesis."""
+"""Scores resynthesis, by a codec or by a Uni-Stream's speech tokenizer."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.data.shards import Split
-from unistream_jax.evaluation.listening import Listener
+from unistream_jax.evaluation import signal_scores
+from unistream_jax.evaluation.journal import journalled
+from unistream_jax.evaluation.listening import Listener, source_rates
+from unistream_jax.evaluation.panel import Panel
+from unistream_jax.evaluation.result import Clip, Result
 from unistream_jax.evaluation.selection import chosen
-from unistream_jax.judges.choice import Recognizer
-from unistream_jax.progress import tracked
+from unistream_jax.layers.quantizers import perplexity
 from unistream_jax.streaming.codec import Codec
+from unistream_jax.streaming.model import StreamingModel
 
 Score = Callable[[Samples, Samples], float | None]  # Of (original, resynthesis).
 
 
 def evaluate_codec(
-    model: Codec,
+    model: Codec | StreamingModel,
     split: Split,
     scores: Mapping[str, Score],
-    judge: Recognizer | None = None,
+    panel: Panel,
     limit: int | None = None,
-) -> dict[str, Any]:
+    folder: Path | None = None,
+) -> Result:
     """A score is the mean over the clips that have it; `unscored` counts the others."""
-    indices, listener = chosen(split, limit), Listener(judge) if judge else None
-    items: list[dict[str, Any]] = []
-    counts, busy = np.zeros(model.config.codes, int), 0.0
-    for index in tracked(indices, "eval codec", len(indices)):
-        label, samples, started = split.labels[index], split.audio(index), time.perf_counter()
-        encoded = model.encode((samples, SAMPLE_RATE))
-        made = model.decode(encoded)
-        busy += time.perf_counter() - started
-        counts += np.bincount(encoded.codes, minlength=len(counts))
-        items.append({"id": label.id} | {name: f(samples, made) for name, f in scores.items()})
-        if listener:
-            items[-1] |= listener.original(label, samples)
-            items[-1]["heard"] = listener.judge.transcribe(made, label.language)
+    indices, settings = chosen(range(len(split)), limit), {"task": "codec", "model": model.name}
+    listener, judge = panel.recognizer and Listener(panel.recognizer), panel.speaker_judge
+    settings |= {"split": split.name} | (listener.settings if listener else {})
+    if judge:
+        scores = {**scores, "similarity": lambda a, b: signal_scores.similarity(judge, a, b)}
+        settings["speaker_judge"] = judge.name
 
-    result: dict[str, Any] = {"split": split.name, "utterances": len(items)}
-    known = {name: [item[name] for item in items if item[name] is not None] for name in scores}
-    result |= {name: round(float(np.mean(x)), 3) if x else None for name, x in known.items()}
-    if listener:
-        result |= listener.protocol | listener.rates([item["heard"] for item in items])
-        result |= listener.rates([item["heard_in_source"] for item in items], "source_")
-    shares = counts[counts > 0] / counts.sum()
-    return result | {
-        "codes_in_use_percent": round(100 * len(shares) / len(counts), 1),
-        "code_perplexity": round(float(np.exp(-shares @ np.log(shares))), 1),
-        "real_time_factor": round(busy / sum(split.labels[i].seconds for i in indices), 4),
-        "unscored": {name: len(items) - len(x) for name, x in known.items()},
-        "items": items,
-    }
+    def round_trip(samples: Samples) -> tuple[Samples, list[int]]:
+        if isinstance(model, StreamingModel):
+            return model.resynthesize(samples, SAMPLE_RATE), []
+        encoded = model.encode((samples, SAMPLE_RATE))
+        return model.decode(encoded), np.bincount(
+            encoded.codes, minlength=model.config.codes
+        ).tolist()
+
+    def score(todo: list[int]) -> Iterator[dict[str, Any]]:
+        round_trip(split.audio(indices[0]))  # Compiles.
+        for index in (indices[n] for n in todo):
+            label, samples = split.labels[index], split.audio(index)
+            started = time.perf_counter()
+            made, counts = round_trip(samples)
+            item: dict[str, Any] = {
+                "id": label.id,
+                "speaker": label.speaker,
+                "language": label.language,
+            }
+            item |= {"busy": time.perf_counter() - started, "counts": counts}
+            if listener:
+                item["source"], heard = listener.hear(label, samples, [made])
+                item |= heard
+            yield item | {name: f(samples, made) for name, f in scores.items()}
+
+    def clips(n: int) -> list[Clip]:
+        samples, words = split.audio(indices[n]), split.labels[indices[n]].words or ()
+        return [
+            Clip("Resynthesis", round_trip(samples)[0], words),
+            Clip("Original", samples, words),
+        ]
+
+    items = journalled(folder, "codec", [settings, [*scores]], [*map(str, indices)], score)
+    counts, more = np.sum([item.pop("counts") for item in items], axis=0), dict(source_rates(items))
+    if len(counts):
+        more["codes_in_use_percent"] = round(100 * float(np.mean(counts > 0)), 1)
+        more["code_perplexity"] = round(float(perplexity(counts / counts.sum())), 1)
+    seconds = split.index["samples"][indices].sum(dtype=int) / SAMPLE_RATE
+    more["real_time_factor"] = round(sum(item.pop("busy") for item in items) / seconds, 4)
+    unscored = {name: sum(item[name] is None for item in items) for name in scores}
+    return Result(
+        settings, items, more | {"unscored": unscored, "unavailable": panel.unavailable}, clips
+    )

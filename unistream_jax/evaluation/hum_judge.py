@@ -1,6 +1,7 @@
 """A recogniser for the toy corpus of hummed words. It needs no model."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,7 +17,10 @@ class HumJudge:
 
     name = "hums"
 
-    def transcribe(self, samples: Samples, language: str = "") -> str:
+    def transcribe(self, clips: Sequence[Samples], languages: Sequence[str]) -> list[str]:
+        return list(map(self.hear, clips, languages))
+
+    def hear(self, samples: Samples, language: str = "") -> str:
         mel, words = clip_mel_magnitudes(samples), resonances(language)
         bands = [np.abs(mel_edges()[1:-1] - hertz) < 200 for hertz in words.values()]
         levels = np.stack([mel[:, band].max(axis=1) for band in bands], axis=1)

@@ -1,16 +1,54 @@
-"""FlashTTS's latency, with text paced as a language model would send it, and its drafts' fate."""
+"""The speed of one stream of speech alone; for FlashTTS, also with paced text, and its drafts."""
 
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from unistream_jax.audio.timebase import SAMPLE_RATE
 from unistream_jax.errors import UserError
 from unistream_jax.streaming.flashtts.session import FlashSession, Latency
 from unistream_jax.streaming.flashtts.token_stream import Drafting
+from unistream_jax.streaming.speaking import Order, Speaking
 from unistream_jax.text.words import spaced
+
+_TIMED_TEXTS, _PACED_TEXTS, _ENOUGH_SECONDS = 80, 20, 5.0
+
+
+def timings(
+    model: Speaking, orders: Iterable[Order], seed: int, words_per_second: float
+) -> dict[str, Any]:
+    """After compilation. The first packet includes encoding the voice prompt anew."""
+    firsts, drafts, paced, busy, spoken = list[float](), [], list[Latency](), 0.0, 0.0
+    for number, (text, voice, language) in enumerate(itertools.islice(orders, _TIMED_TEXTS)):
+        if not number:
+            model.synthesize(text, voice, language=language, seed=seed)
+        if busy > _ENOUGH_SECONDS and number > 2:
+            break
+        model.forget_voices()
+        started = time.perf_counter()
+        session = model.speak(voice, language=language, seed=seed)
+        audio = itertools.chain(session.feed(text), session.close())
+        spoken += len(next(audio)) / SAMPLE_RATE
+        firsts.append(time.perf_counter() - started)
+        spoken += sum(map(len, audio)) / SAMPLE_RATE
+        busy += time.perf_counter() - started
+        if isinstance(session, FlashSession):
+            drafts.append(session.drafting)
+            if len(paced) < _PACED_TEXTS:
+                fresh: Any = model.speak(voice, language=language, seed=seed)
+                paced.append(paced_latency(fresh, text, words_per_second))
+    if not firsts:
+        return {}
+    figures: dict[str, Any] = {"real_time_factor": round(busy / spoken, 4)}
+    figures["first_packet_ms"] = round(1000 * float(np.median(firsts)), 1)
+    if paced:
+        figures |= drafting_summary(drafts)
+        figures["paced"] = {"words_per_second": words_per_second} | latency_summary(paced)
+    return figures
 
 
 def paced_latency(session: FlashSession, text: str, words_per_second: float) -> Latency:

@@ -131,5 +131,5 @@ def _our_speech(model: ModelFolder) -> Samples:
     config = model.config
     sampling = replace(config.sampling, voice_guidance=config.sampling.text_guidance, temperature=1)
     endless = replace(model, config=replace(config, tts=_NeverStops(**vars(config.tts))))
-    speaker = StreamingModel(endless, dtype=np.float32)
+    speaker = StreamingModel(endless, precision="float32")
     return speaker.synthesize(_TEXT, (_hum(), SAMPLE_RATE), sampling=sampling)

@@ -1,28 +1,36 @@
-"""Scores streaming synthesis against recordings of the same texts."""
+"""Scores synthesis: makes the speech, times it, and has outside judges rate it."""
 
-import time
-from collections.abc import Callable
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
+from unistream_jax.audio.files import read_audio, write_audio
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
-from unistream_jax.data.labels import Label
-from unistream_jax.data.shards import Split
+from unistream_jax.batching import in_groups
 from unistream_jax.errors import UserError
-from unistream_jax.evaluation.error_rates import NORMALIZER, error_rates
-from unistream_jax.evaluation.latency import drafting_summary, latency_summary, paced_latency
-from unistream_jax.evaluation.selection import choose_prompts, transcribed
-from unistream_jax.judges.choice import Recognizer
+from unistream_jax.evaluation import metrics
+from unistream_jax.evaluation.journal import journalled
+from unistream_jax.evaluation.latency import timings
+from unistream_jax.evaluation.panel import Panel
+from unistream_jax.evaluation.protocols import Protocol, protocol_named
+from unistream_jax.evaluation.result import Clip, Result
+from unistream_jax.evaluation.tts_cases import Case
+from unistream_jax.judges.whisper import Whisper
+from unistream_jax.locations import scratch_folder
 from unistream_jax.progress import tracked
-from unistream_jax.streaming.flashtts.model import FlashTts
-from unistream_jax.streaming.flashtts.session import Latency
-from unistream_jax.streaming.flashtts.token_stream import Drafting
 from unistream_jax.streaming.model import StreamingModel
-from unistream_jax.streaming.speaking import Speaking
+from unistream_jax.streaming.pool import slots_for
+from unistream_jax.streaming.speaking import Order, Speaking
 
-_PACED_TEXTS = 20
+_RUN_ON_WORDS, _JUDGED_AT_ONCE = 3, 16
+_WORST = {"similarity": 0.0, "utmos": 1.0}  # What a missing output scores.
 
 
 @dataclass
@@ -32,103 +40,199 @@ class OwnEars:
     model: StreamingModel
     name: str = "the model itself"
 
-    def transcribe(self, samples: Samples, language: str = "") -> str:
-        return " ".join(word.text for word in self.model.transcribe(samples, SAMPLE_RATE))
-
-
-@dataclass(frozen=True)
-class _Spoken:
-    audio: Samples
-    seconds: float
-    first_audio_seconds: float
-    cut_off: bool
-    drafting: Drafting | None
-
-
-def _session(model: Speaking, label: Label, prompt: Samples, seed: int) -> Any:
-    language = label.language if isinstance(model, FlashTts) else None
-    return model.speak((prompt, SAMPLE_RATE), language=language, seed=seed)
-
-
-def _speak(model: Speaking, label: Label, prompt: Samples, seed: int) -> _Spoken:
-    started = time.perf_counter()
-    session = _session(model, label, prompt, seed)
-    session.feed(label.text)
-    chunks = session.close()
-    if (first := next(chunks, None)) is None:
-        raise UserError("the text has no words")
-    first_audio = time.perf_counter() - started
-    audio = np.concatenate([first, *chunks])
-    seconds, drafting = time.perf_counter() - started, getattr(session, "drafting", None)
-    return _Spoken(audio, seconds, first_audio, bool(session.cut_offs), drafting)
+    def transcribe(self, clips: Sequence[Samples], languages: Sequence[str]) -> list[str]:
+        heard = self.model.transcribe_all(([clip] for clip in clips), _JUDGED_AT_ONCE)
+        return [" ".join(word.text for word in served.output) for served in heard]
 
 
 def evaluate_tts(
-    model: Speaking,
-    split: Split,
-    judge: Recognizer,
-    embed_speaker: Callable[[Samples], np.ndarray] | None = None,
-    limit: int | None = None,
+    model: Speaking | Path,
+    cases: Sequence[Case],
+    panel: Panel,
+    protocol: str = "seed-tts",
+    *,
     seed: int = 0,
+    folder: Path | None = None,
+    slots: int | None = None,
     words_per_second: float = 30,
-) -> dict[str, Any]:
-    """A text that the model refuses counts as all wrong, and as the wrong voice."""
-    indices = transcribed(split, limit)
-    prompts = choose_prompts(split, indices, seed)
+) -> Result:
+    """`model` may also be a folder of `<id>.wav` that something else has made.
+
+    An output that is missing or was refused counts as all wrong, and gets the worst other scores.
+    """
+    rules, notes, speed = protocol_named(protocol), {}, {}
+    settings: dict[str, Any] = {"task": "tts", "model": str(getattr(model, "name", model))}
+    if isinstance(model, Path):
+        outputs, settings["model"] = model, str(model)
+        if not outputs.is_dir():
+            raise UserError(f"{outputs}: no such folder")
+    else:
+        # All speech first: a judge's threads would disturb the timing.
+        outputs, settings["sampling"] = (
+            (folder or scratch_folder()) / "audio",
+            asdict(model.sampling),
+        )
+        notes = _speak(
+            model, cases, outputs, seed, slots_for(len(cases)) if slots is None else slots, folder
+        )
+        timed = (_order(model, case) for case in cases if _file(outputs, case).exists())
+        measure = functools.partial(timings, model, timed, seed, words_per_second)
+        (speed,) = journalled(folder, "time", words_per_second, [""], lambda _: [measure()])
+
+    items = [
+        {name: getattr(case, name) for name in ("id", "speaker", "prompt", "language", "text")}
+        | notes.get(case.id, {})
+        for case in cases
+    ]
+    jury = _Jury(cases, outputs, folder)
+    more = {"missing": len(cases) - len(jury.present)}
+    for n in set(range(len(cases))) - jury.present.keys():
+        items[n]["missing"] = True
+    settings |= {"protocol": rules.name, "normalizer": rules.normalizer, "seed": seed}
+    for rate in (jury.words, jury.voices, jury.quality):
+        named, figures = rate(panel, rules, items)
+        settings, more = settings | named, more | figures
+    if notes:
+        more["cut_off"] = sum(bool(item.get("cut_off")) for item in items)
+
+    def clips(n: int) -> list[Clip]:
+        case = cases[n]
+        made = [Clip("Output", jury.audio(n))] if n in jury.present else []
+        recording = [Clip("Recording", case.recording(), case.words)] if case.recording else []
+        return made + recording + ([Clip("Voice prompt", case.voice())] if case.voice else [])
+
+    return Result(settings, items, more | speed | {"unavailable": panel.unavailable}, clips)
+
+
+def _file(outputs: Path, case: Case) -> Path:
+    name = (
+        quote(case.id, safe=" ()+,=@", errors="surrogatepass")
+        if "/" in case.id or "\0" in case.id
+        else case.id
+    )
+    short = (
+        name
+        if len(name.encode(errors="replace")) < 200
+        else f"{name[-40:]}-{zlib.crc32(ascii(name).encode())}"
+    )
+    return outputs / f"{short}.wav"
+
+
+def _order(model: Speaking, case: Case) -> Order:
+    return Order(
+        case.text, (case.voice(), SAMPLE_RATE) if case.voice else None, case.language or None
+    )
+
+
+def _speak(
+    model: Speaking,
+    cases: Sequence[Case],
+    outputs: Path,
+    seed: int,
+    slots: int,
+    folder: Path | None,
+) -> dict[str, dict[str, Any]]:
+    """What went wrong with each case, if anything. An output that was deleted stays missing."""
     model.speak()  # Refuses a model that cannot speak, before each text fails for that reason.
-    model.warm_up()
-    # All speech first: a judge's threads would disturb the timing.
-    outputs: list[_Spoken | UserError] = []
-    for index, (own, _) in tracked(zip(indices, prompts, strict=True), "speak", len(indices)):
-        try:
-            outputs.append(_speak(model, split.labels[index], split.audio(own), seed))
-        except UserError as error:
-            outputs.append(error)
-    latencies: list[Latency] = []
-    for index, (own, _), output in zip(indices, prompts, outputs, strict=True):
-        if isinstance(output, _Spoken) and output.drafting and len(latencies) < _PACED_TEXTS:
-            session = _session(model, split.labels[index], split.audio(own), seed)
-            latencies.append(paced_latency(session, split.labels[index].text, words_per_second))
 
-    items: list[dict[str, Any]] = []
-    work = zip(indices, prompts, outputs, strict=True)
-    for index, (own, rival), output in tracked(work, "judge", len(indices)):
-        label = split.labels[index]
-        item: dict[str, Any] = {"id": label.id, "text": label.text, "heard": ""}
-        item["heard_in_recording"] = judge.transcribe(split.audio(index), label.language)
-        items.append(item)
-        if isinstance(output, UserError):
-            item["refused"] = str(output).partition(";")[0]
-            continue
-        item["heard"] = judge.transcribe(output.audio, label.language)
-        if embed_speaker and rival is not None:
-            voice = embed_speaker(output.audio)
-            item["similarity"] = float(voice @ embed_speaker(split.audio(own)))
-            item["rival_similarity"] = float(voice @ embed_speaker(split.audio(rival)))
+    def speak(todo: list[int]) -> Iterator[dict[str, Any]]:
+        orders = (_order(model, cases[n]) for n in todo)
+        for n, served in zip(todo, model.synthesize_all(orders, slots, seed), strict=True):
+            if served.output and not served.error:
+                write_audio(_file(outputs, cases[n]), np.concatenate(served.output))
+                yield {"cut_off": True} if served.cut_offs else {}
+            else:
+                yield {"refused": str(served.error or "the text has no words").partition(";")[0]}
 
-    texts = [item["text"] for item in items]
-    recordings = error_rates(texts, [item["heard_in_recording"] for item in items])
-    result: dict[str, Any] = {
-        "split": split.name,
-        "utterances": len(items),
-        "judge": judge.name,
-        "normalizer": NORMALIZER,
-        "seed": seed,
-        "sampling": asdict(model.sampling),
-        **error_rates(texts, [item["heard"] for item in items]),
-        **{f"recordings_{name}": rate for name, rate in recordings.items()},
-    }
-    if compared := [item for item in items if "similarity" in item]:
-        nearer = sum(item["similarity"] > item["rival_similarity"] for item in compared)
-        result["speaker_similarity"] = round(float(np.mean([i["similarity"] for i in compared])), 3)
-        result["nearer_own_voice_percent"] = round(100 * nearer / len(items), 2)
-    if spoken := [output for output in outputs if isinstance(output, _Spoken)]:
-        duration = sum(len(output.audio) for output in spoken) / SAMPLE_RATE
-        latency = float(np.median([output.first_audio_seconds for output in spoken]))
-        result["real_time_factor"] = round(sum(output.seconds for output in spoken) / duration, 4)
-        result["first_audio_ms"] = round(1000 * latency, 1)
-    if latencies:
-        result |= drafting_summary([output.drafting for output in spoken if output.drafting])
-        result |= {"words_per_second": words_per_second} | latency_summary(latencies)
-    cut_off = sum(output.cut_off for output in spoken)
-    return result | {"cut_off": cut_off, "refused": len(items) - len(spoken), "items": items}
+    names = [case.id for case in cases]
+    return dict(zip(names, journalled(folder, "speak", None, names, speak), strict=True))
+
+
+Verdict = tuple[dict[str, Any], dict[str, Any]]  # The judge's name, and figures.
+
+
+class _Jury:
+    """Each method adds one judge's scores to the items."""
+
+    def __init__(self, cases: Sequence[Case], outputs: Path, folder: Path | None) -> None:
+        self._cases, self._outputs, self._folder = cases, outputs, folder
+        self.present: dict[int, str] = {}  # With a key that changes if the output does.
+        for n in tracked(range(len(cases)), "read", len(cases)):
+            with contextlib.suppress(UserError):
+                self.present[n] = f"{cases[n].id} {zlib.crc32(self.audio(n).tobytes())}"
+
+    def audio(self, n: int) -> Samples:
+        return read_audio(_file(self._outputs, self._cases[n]), 3600)
+
+    def words(self, panel: Panel, rules: Protocol, items: list[dict[str, Any]]) -> Verdict:
+        if (judge := panel.recognizer) is None:
+            return {}, {}
+        if isinstance(judge, Whisper) and rules.name == "seed-tts":
+            judge = judge.as_in_seed_tts()
+        cases, named = self._cases, [judge.name, rules.name == "seed-tts"]
+
+        def hear(audio: Callable[[int], Samples], numbers: list[int]) -> Iterator[str]:
+            for group in in_groups(numbers, lambda _: 1, _JUDGED_AT_ONCE):
+                yield from judge.transcribe(
+                    [*map(audio, group)], [cases[n].language for n in group]
+                )
+
+        heard = self._asked("words", named, self.present, functools.partial(hear, self.audio))
+        for n, (case, item) in enumerate(zip(cases, items, strict=True)):
+            text = heard.get(n, "")
+            item |= {"heard": text} | rules.errors(case.text, text, case.language)
+        figures = {"run_on": sum(item["run_on"] >= _RUN_ON_WORDS for item in items)}
+        if recorded := {n: case.id for n, case in enumerate(cases) if case.recording}:
+            listen = functools.partial(hear, lambda n: cases[n].recording())  # type: ignore[misc]
+            true = self._asked("recordings", named, recorded, listen)
+            errors = [
+                rules.errors(cases[n].text, text, cases[n].language) for n, text in true.items()
+            ]
+            figures |= {f"recordings_{k}": x for k, x in metrics.scores(errors, rules.name).items()}  # type: ignore[misc]
+        return {"judge": judge.name}, figures
+
+    def voices(self, panel: Panel, rules: Protocol, items: list[dict[str, Any]]) -> Verdict:
+        """The cosine to the voice prompt, and to a rival voice."""
+        cases = self._cases
+        if not any(case.voice for case in cases) or (judge := panel.speaker_judge) is None:
+            return {}, {}
+
+        def compare(numbers: list[int]) -> Iterator[list[float]]:
+            for n in numbers:
+                made, others = judge.embed(self.audio(n)), (cases[n].voice, cases[n].rival)
+                yield [float(np.nan_to_num(made @ judge.embed(x()))) for x in others if x]
+
+        keys = {n: f"{key} {cases[n].prompt}" for n, key in self.present.items() if cases[n].voice}
+        cosines, figures = self._asked("voices", judge.name, keys, compare), {}
+        for n in (n for n, case in enumerate(cases) if case.voice):
+            items[n]["similarity"] = cosines.get(n, [_WORST["similarity"]])[0]
+        if rivals := sum(case.rival is not None for case in cases):
+            nearer = sum(pair[0] > pair[-1] for pair in cosines.values())
+            figures["nearer_own_voice_percent"] = round(100 * nearer / rivals, 2)
+        return {"speaker_judge": judge.name}, figures
+
+    def quality(self, panel: Panel, rules: Protocol, items: list[dict[str, Any]]) -> Verdict:
+        if (judge := panel.quality_judge) is None:
+            return {}, {}
+        rated = self._asked(
+            "quality",
+            judge.name,
+            self.present,
+            lambda todo: (judge.rate(self.audio(n)) for n in todo),
+        )
+        for n, item in enumerate(items):
+            item["utmos"] = rated.get(n, _WORST["utmos"])
+        return {"quality_judge": judge.name}, {}
+
+    def _asked(
+        self, name: str, judge: Any, keys: dict[int, str], ask: Callable[[list[int]], Iterator[Any]]
+    ) -> dict[int, Any]:
+        numbers = list(keys)
+        found = journalled(
+            self._folder,
+            name,
+            judge,
+            [*keys.values()],
+            lambda todo: ask([numbers[i] for i in todo]),
+        )
+        return dict(zip(numbers, found, strict=True))

@@ -10,6 +10,7 @@ from unistream_jax.audio.timebase import Samples
 from unistream_jax.errors import UserError
 from unistream_jax.judges.hub import architectures
 from unistream_jax.judges.resemblyzer import Resemblyzer
+from unistream_jax.judges.seed_similarity import SeedSimilarity
 from unistream_jax.judges.wav2vec2 import Wav2Vec2
 from unistream_jax.judges.wavlm import WavLM
 from unistream_jax.judges.whisper import Whisper
@@ -37,6 +38,8 @@ def open_recognizer(name: str) -> Whisper | Wav2Vec2:
 
 
 def open_speaker_judge(name: str) -> SpeakerJudge:
+    if name == SeedSimilarity.name:
+        return SeedSimilarity()
     if name == Resemblyzer.name:
         return Resemblyzer()
     if "WavLMForXVector" not in architectures(name):

@@ -1,11 +1,12 @@
 """Whisper, as a recogniser and as a source of word times."""
 
 import contextlib
+import copy
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from unistream_jax.judges.hub import pretrained
 from unistream_jax.labels.attention_alignment import Attention
 
 _RATE, _WINDOW_SECONDS = 16_000, 30
-_ROWS = 8
+_ROWS, _MOST_TOKENS = 8, 444
 _TOKENS_PER_SECOND = 14  # Twice the fastest speech. It bounds a loop.
 
 
@@ -25,11 +26,18 @@ class Whisper:
     """Greedy. Audio over 30 s is cut into equal parts."""
 
     frame_seconds = 0.02
+    _seed_tts = False
 
     def __init__(self, name: str) -> None:
         self._torch, self.name = import_extra("torch", "judges", name), name
         self._model = pretrained("WhisperForConditionalGeneration", name)
         self._processor = pretrained("WhisperProcessor", name)
+
+    def as_in_seed_tts(self) -> Self:
+        """That benchmark resamples by FFT, hears only the first 30 s, and lets a loop run on."""
+        judge = copy.copy(self)
+        judge._seed_tts = True
+        return judge
 
     def transcribe(self, clips: Sequence[Samples], languages: Sequence[str]) -> list[str]:
         """Without a language, Whisper guesses it."""
@@ -37,12 +45,17 @@ class Whisper:
         for index, (samples, language) in enumerate(zip(clips, languages, strict=True)):
             audio = resample(samples, SAMPLE_RATE, _RATE)
             pieces = np.array_split(audio, len(audio) // (_WINDOW_SECONDS * _RATE) + 1)
+            if self._seed_tts:
+                from scipy import signal
+
+                pieces = [signal.resample(samples, max(len(audio), 1))[: _WINDOW_SECONDS * _RATE]]
             parts[self._code(language)] += [(index, piece) for piece in pieces]
         texts: list[list[str]] = [[] for _ in clips]
         for code, members in parts.items():
             options = {"task": "transcribe", "language": code or None} if self._languages else {}
             for batch in in_groups(members, lambda _: 1, _ROWS):
                 limits = [10 + _TOKENS_PER_SECOND * len(piece) // _RATE for _, piece in batch]
+                limits = [_MOST_TOKENS] * len(batch) if self._seed_tts else limits
                 features = self._features([piece for _, piece in batch])
                 written = self._model.generate(features, max_new_tokens=max(limits), **options)
                 for (index, _), tokens, limit in zip(batch, written, limits, strict=True):
@@ -117,11 +130,3 @@ class Whisper:
     def _features(self, audio: Sequence[Samples]) -> Any:
         features = self._processor(list(audio), sampling_rate=_RATE, return_tensors="pt")
         return features.input_features.to(self._model.device)
-
-    def standardize(self, text: str, language: str = "") -> str:
-        """Whisper writes digits and either Chinese script, so both texts are given one form."""
-        if language.startswith("zh"):
-            return import_extra("opencc", "judges", "Chinese").OpenCC("t2s").convert(text)
-        if language.partition("-")[0] in ("", "en"):
-            return self._processor.tokenizer.normalize(text)
-        return text

@@ -43,7 +43,7 @@ def merge(timings: Sequence[Timing], trusts: Sequence[Trust], seconds: float) ->
     weights = weights * (np.abs(times - median) <= _OUTLIER_SECONDS)
     merged = (times * weights).sum(axis=0) / weights.sum(axis=0)
     scores = [timing.score for timing in timings if timing.score is not None]
-    return Timing(_in_order(merged, seconds), guessed.all(axis=0), max(scores, default=None))
+    return Timing(_in_order(merged, seconds), guessed.min(axis=0), max(scores, default=None))
 
 
 def _in_order(times: Float[np.ndarray, "words 2"], seconds: float) -> Float[np.ndarray, "words 2"]:

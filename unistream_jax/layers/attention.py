@@ -1,5 +1,6 @@
 """Grouped-query attention over a pinned prefix and a sliding window, with or without a cache."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from unistream_jax.layers.execution import AttentionKernel
 from unistream_jax.layers.fused_attention import choose_kernel, fused_attend
+
+_RADIANS = 2 * math.pi / 2**32
 
 
 class Visibility(NamedTuple):
@@ -88,7 +91,9 @@ class Rotation(NamedTuple):
     def at(
         cls, positions: Int[Array, "batch length"], frequencies: Float[Array, " half"]
     ) -> "Rotation":
-        angles = positions[:, None, :, None] * frequencies
+        # In 2^-32 turns, which wrap exactly. Floats would blur distances after hours of a stream.
+        steps = jnp.round(frequencies / _RADIANS).astype(jnp.uint32)
+        angles = (positions.astype(jnp.uint32)[:, None, :, None] * steps).view(jnp.int32) * _RADIANS
         return cls(jnp.cos(angles), jnp.sin(angles))
 
     def __call__(

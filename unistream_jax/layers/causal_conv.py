@@ -25,7 +25,7 @@ def apply_streaming(
     return output, updated.get(STREAM, {})
 
 
-def empty_state(module: nn.Module, method: str, params: PyTree, *inputs: Any) -> PyTree:
+def empty_state(module: nn.Module, method: str | Callable, params: PyTree, *inputs: Any) -> PyTree:
     """The state `{}` with its arrays filled in, so that the first call is like any other."""
     shapes = jax.eval_shape(
         lambda *args: apply_streaming(module, method, args[0], {}, *args[1:])[1], params, *inputs

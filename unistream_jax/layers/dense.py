@@ -1,11 +1,15 @@
 """Linear layers that compute in their input's type."""
 
+from collections.abc import Mapping, Sequence
+
 import flax.linen as nn
+import jax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from unistream_jax.layers.execution import GATED
 from unistream_jax.layers.row_sharding import shard_rows
+from unistream_jax.layers.served import times_rows
 
 _FAN_IN_UNIFORM = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
 
@@ -14,6 +18,7 @@ class Linear(nn.Module):
     """`zero` starts the layer at zero, which makes a residual branch the identity.
 
     Given the parameters `lora_a` and `lora_b`, it acts as if its kernel had their product added.
+    Given `rows` in place of a kernel, it uses those; see `layers.served`.
     """
 
     features: int
@@ -22,10 +27,13 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
-        start = nn.initializers.zeros if self.zero else _FAN_IN_UNIFORM
-        kernel = self.param("kernel", start, (x.shape[-1], self.features))
         flat = shard_rows(x.reshape(-1, x.shape[-1]), split_features=True)
-        y = flat @ kernel.astype(x.dtype)
+        if self.has_variable("params", "rows"):
+            own = self.variables["params"]
+            y = times_rows(flat, own["rows"], own.get("scale")).astype(x.dtype)
+        else:
+            start = nn.initializers.zeros if self.zero else _FAN_IN_UNIFORM
+            y = flat @ self.param("kernel", start, (x.shape[-1], self.features)).astype(x.dtype)
         if self.has_variable("params", "lora_a"):
             low = flat @ self.variables["params"]["lora_a"].astype(x.dtype)
             y += low @ self.variables["params"]["lora_b"].astype(x.dtype)
@@ -35,12 +43,26 @@ class Linear(nn.Module):
         return y
 
 
+def projections(
+    parent: nn.Module,
+    x: Float[Array, "*batch inputs"],
+    sizes: Mapping[str, int],
+    fused: str,
+    bias: bool = False,
+) -> Sequence[Float[Array, "*batch _features"]]:
+    """A `Linear` of `x` for each name; or one for all, where the parameters have it as `fused`."""
+    if not parent.has_variable("params", fused):
+        return [Linear(size, bias, name=name)(x) for name, size in sizes.items()]
+    joined = Linear(sum(sizes.values()), bias, name=fused)(x)
+    return jax.lax.split(joined, [*sizes.values()], axis=x.ndim - 1)
+
+
 class SwiGLU(nn.Module):
     hidden: int
     zero: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        gate = checkpoint_name(Linear(self.hidden, name="gate_proj")(x), GATED)
-        up = checkpoint_name(Linear(self.hidden, name="up_proj")(x), GATED)
+        sizes = {"gate_proj": self.hidden, "up_proj": self.hidden}
+        gate, up = (checkpoint_name(y, GATED) for y in projections(self, x, sizes, "gate_up_proj"))
         return Linear(x.shape[-1], zero=self.zero, name="down_proj")(nn.silu(gate) * up)

@@ -2,9 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 
 def compute_dtype(precision: str = "auto") -> jnp.dtype:
     if precision == "auto":
         precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     return jnp.dtype(precision)
+
+
+def cast_for_inference(params: PyTree, dtype: DTypeLike) -> PyTree:
+    """Matrices in the compute type, for a model that no longer trains. The rest is fp32."""
+    return jax.tree.map(lambda x: x.astype(dtype if x.ndim > 1 else jnp.float32), params)

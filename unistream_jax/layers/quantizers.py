@@ -68,3 +68,7 @@ def finite_scalar_quantize(
     rounded = jnp.round(bounded)
     codes = jnp.sum((rounded.astype(jnp.int32) + 1) * FSQ_LEVELS ** jnp.arange(x.shape[-1]), -1)
     return rounded + (bounded - jax.lax.stop_gradient(bounded)), codes
+
+
+def perplexity(shares: Float[Array, " codes"]) -> Float[Array, ""]:
+    return jnp.exp(jax.scipy.special.entr(shares).sum())

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from unistream_jax.errors import UserError
 from unistream_jax.layers.attention import KVCache, Rotation, Visibility, attend, reserve
-from unistream_jax.layers.dense import Linear, SwiGLU
+from unistream_jax.layers.dense import Linear, SwiGLU, projections
 from unistream_jax.layers.execution import (
     ATTENDED,
     PROJECTED,
@@ -108,7 +108,7 @@ class DecoderBlock(nn.Module):
     def __call__(
         self,
         carry: tuple[Array, KVCache | None],
-        layer: Int[Array, ""],
+        layer: Int[Array, ""] | int,
         batches: Sequence[_Geometry],
     ) -> tuple[tuple[Array, KVCache | None], None]:
         config = self.config
@@ -116,19 +116,14 @@ class DecoderBlock(nn.Module):
         x = shard_rows(x)
         normed = RMSNorm(config.norm_eps, name="input_layernorm")(x)
 
-        def project(name: str, heads: int) -> list[Float[Array, "batch heads length depth"]]:
-            projected = Linear(heads * config.depth, config.qkv_bias, name=name)(normed)
+        def by_head(projected: Array) -> list[Float[Array, "batch heads length depth"]]:
             parts = _split(checkpoint_name(projected, PROJECTED), [b.view for b in batches])
-            return [p.reshape(*p.shape[:2], heads, config.depth).swapaxes(1, 2) for p in parts]
+            return [p.reshape(*p.shape[:2], -1, config.depth).swapaxes(1, 2) for p in parts]
 
-        results = []
-        for batch, queries, keys, values in zip(
-            batches,
-            project("q_proj", config.heads),
-            project("k_proj", config.kv_heads),
-            project("v_proj", config.kv_heads),
-            strict=True,
-        ):
+        narrow, results = config.kv_heads * config.depth, []
+        sizes = {"q_proj": config.width, "k_proj": narrow, "v_proj": narrow}
+        projected = projections(self, normed, sizes, "qkv_proj", config.qkv_bias)
+        for batch, queries, keys, values in zip(batches, *map(by_head, projected), strict=True):
             keys = batch.rotation(keys)
             if cache is not None:
                 where = (layer, jnp.arange(len(x))[:, None], slice(None), batch.slots)
@@ -144,11 +139,16 @@ class DecoderBlock(nn.Module):
         attended = checkpoint_name(_join(results), ATTENDED)
         x += checkpoint_name(Linear(config.width, zero=True, name="o_proj")(attended), PROJECTED)
         normed = RMSNorm(config.norm_eps, name="post_attention_layernorm")(x)
-        return (x + SwiGLU(config.hidden, zero=True, name="mlp")(normed), cache), None
+        x += SwiGLU(config.hidden, zero=True, name="mlp")(normed)
+        if not self.is_initializing():
+            self.sow(
+                "states", "output", x
+            )  # Kept only where a probe makes that collection mutable.
+        return (x, cache), None
 
 
 class Transformer(nn.Module):
-    """Parameters of the layers are stacked along a leading axis."""
+    """The layers' parameters are stacked along a leading axis; to serve, they are `layer_<n>`."""
 
     config: TransformerConfig
     execution: Execution = Execution()
@@ -160,12 +160,17 @@ class Transformer(nn.Module):
             block = nn.remat(block, prevent_cse=config.unroll, policy=remat_policy(remat))
         self.layers = nn.scan(
             block,
-            variable_axes={"params": 0},
+            variable_axes={"params": 0, "states": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast),
             unroll=config.layers if config.unroll else 1,
             check_constancy_invariants=False,
         )(config, self.execution.attention)
+        self.layer = (
+            [DecoderBlock(config, "xla") for _ in range(config.layers)]
+            if self.has_variable("params", "layer_0")
+            else []
+        )
         self.norm = RMSNorm(config.norm_eps)
 
     def _run(
@@ -177,7 +182,10 @@ class Transformer(nn.Module):
             return _Geometry(view, Rotation.at(view.positions, frequencies), capped_rotation, slots)
 
         batches = tuple(map(geometry, views))
-        (x, cache), _ = self.layers((x, cache), jnp.arange(self.config.layers), batches)
+        for number, layer in enumerate(self.layer):
+            (x, cache), _ = layer((x, cache), number, batches)
+        if not self.layer:
+            (x, cache), _ = self.layers((x, cache), jnp.arange(self.config.layers), batches)
         return self.norm(x), cache
 
     def __call__(

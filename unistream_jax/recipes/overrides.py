@@ -17,9 +17,9 @@ from unistream_jax.recipes.experiment import Experiment
 _Changes = dict[tuple[str, ...], str]
 
 
-def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
+def load_experiment(path: str | Path, overrides: Sequence[str] = ()) -> Experiment:
     """Runs a Python file that defines `experiment()`."""
-    if not path.is_file():
+    if not (path := Path(path)).is_file():
         raise UserError(f"{path}: no such experiment file")
     try:
         make = runpy.run_path(str(path)).get("experiment")

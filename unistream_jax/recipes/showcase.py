@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from unistream_jax.audio.files import write_audio
 from unistream_jax.data.shards import DataSet
 from unistream_jax.evaluation.asr import evaluate_asr
+from unistream_jax.evaluation.panel import Panel
+from unistream_jax.evaluation.report import sections, training_curves
+from unistream_jax.evaluation.result import REPORT, Result
 from unistream_jax.evaluation.tts import OwnEars, evaluate_tts
+from unistream_jax.evaluation.tts_cases import cases_of_split
+from unistream_jax.pages.html import tag, write_page
 from unistream_jax.recipes.experiment import Run
 from unistream_jax.streaming.loading import load
 
@@ -18,11 +22,12 @@ _SAMPLES = 4
 class Showcase:
     model: Path
     data: Path
-    asr: dict[str, Any]
-    tts: dict[str, Any]
+    asr: Result
+    tts: Result
     voices: list[Path]
     samples: dict[Path, str]
     vocabulary: Path
+    report: Path
 
 
 def make_showcase(run: Run) -> Showcase:
@@ -43,6 +48,13 @@ def make_showcase(run: Run) -> Showcase:
         write_audio(path, model.synthesize(label.text, voices.get(label.speaker)))
         samples[path] = label.text
     asr = evaluate_asr(model, data["test-words"])
-    tts = evaluate_tts(model, sentences, OwnEars(model))
-    files = sorted(voices.values()), samples, vocabulary
+    tts = evaluate_tts(
+        model, cases_of_split(sentences), Panel(OwnEars(model), "none", "none"), "plain"
+    )
+    stages, report = [stage.name for stage in run.experiment.training_stages], run.workdir / REPORT
+    body = [tag("h2", "Training"), training_curves(run.workdir, stages)]
+    body += [tag("h2", "Listening to unseen random word orders"), *sections(asr)]
+    body += [tag("h2", "Speaking unseen sentences"), *sections(tts)]
+    write_page(report, "Uni-Stream quickstart", body)
+    files = sorted(voices.values()), samples, vocabulary, report
     return Showcase(run.output("export"), data.folder, asr, tts, *files)

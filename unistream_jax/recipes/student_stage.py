@@ -15,11 +15,11 @@ from unistream_jax.data.streams import training_stream
 from unistream_jax.data.tasks import Source, TtsTask
 from unistream_jax.data.typical_rows import typical_batch
 from unistream_jax.errors import UserError
-from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.layers.precision import cast_for_inference, compute_dtype
 from unistream_jax.losses.mean_flow import MAX_STEPS, FlowTimes
 from unistream_jax.models.unistream.distillation import HeadDistillation
 from unistream_jax.models.unistream.mean_flow_head import MeanFlowHead, MeanFlowHeadConfig
-from unistream_jax.models.unistream.model import UniStream, cast_for_inference
+from unistream_jax.models.unistream.model import UniStream
 from unistream_jax.recipes.experiment import Run
 from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.schema import require_positive, require_range

@@ -15,14 +15,14 @@ from unistream_jax.data.share import Share
 from unistream_jax.data.tasks import AsrTask, TtsTask
 from unistream_jax.data.typical_rows import typical_batch
 from unistream_jax.errors import UserError
-from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.layers.precision import cast_for_inference, compute_dtype
 from unistream_jax.models.language_model import TABLES
 from unistream_jax.models.unistream.config import HeadConfig, Sampling, UniStreamConfig
-from unistream_jax.models.unistream.model import LATENT_STATISTICS, UniStream, cast_for_inference
+from unistream_jax.models.unistream.model import LATENT_STATISTICS, UniStream
 from unistream_jax.models.unistream.objective import DiffusionTraining, UniStreamObjective
 from unistream_jax.models.unistream.work import batch_work
 from unistream_jax.recipes import starting_point
-from unistream_jax.recipes.experiment import Run, TrainingStage
+from unistream_jax.recipes.experiment import Rehearsal, Run, TrainingStage
 from unistream_jax.recipes.unistream_feed import UniStreamFeeder
 from unistream_jax.train import hosts
 from unistream_jax.train.loop import Feed, train
@@ -94,11 +94,6 @@ class UniStreamStage(TrainingStage):
 
     def run(self, run: Run) -> None:
         start = self.starting_point(run)
-        if "latent_scale" not in start.params["unistream"]:
-            latents = DataSet(run.output(self._latents[0]))["train"]
-            start = _with_weights(
-                start, start.params["unistream"] | starting_point.latent_statistics(latents)
-            )
         hosts.on_leader(lambda: self._check_weights(run, start))
         trainer, finish = self._trainer(run, start, None)
         state = train(trainer, self.feed(run, start, trainer.share), run.folder(self.name))
@@ -137,6 +132,9 @@ class UniStreamStage(TrainingStage):
         if self.tts and not (decodes and start.config.unistream.head):
             raise UserError(f"{origin} gives an ASR model, which has no parts to speak with")
         start = starting_point.with_rows_for_markers(start)
+        if "latent_scale" not in start.params["unistream"] and not isinstance(run, Rehearsal):
+            scale = starting_point.latent_statistics(DataSet(run.output(self._latents[0]))["train"])
+            start = _with_weights(start, start.params["unistream"] | scale)
         asr, tts = self.asr.layout if self.asr else None, self.tts.layout if self.tts else None
         return replace(
             start, config=replace(start.config, asr=asr, tts=tts, sampling=self.sampling)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from unistream_jax.audio.timebase import FRAME_SAMPLES
@@ -16,8 +17,9 @@ from unistream_jax.layers.causal_conv import apply_streaming, empty_state
 from unistream_jax.layers.transformer import empty_cache
 from unistream_jax.models.speech_tokenizers.interface import SpeechTokenizer
 from unistream_jax.models.unistream.model import UniStream
+from unistream_jax.streaming.slots import where_active
 
-BLOCK_MARKERS = 3  # One before the block, and one at each of its ends.
+_BLOCK_MARKERS = 3  # One before the block, and one at each of its ends.
 
 
 class ListenState(NamedTuple):
@@ -33,6 +35,13 @@ class AudioBlock(NamedTuple):
     kinds: Int[Any, "slots width"]
     counts: Int[Any, " slots"]
     terminators: Int[Any, " slots"]
+
+    @classmethod
+    def empty(cls, slots: int, frames: int) -> "AudioBlock":
+        """A slot with a count of 0 is idle, and its state stays as it is."""
+        tokens, kinds = np.zeros((2, slots, frames + _BLOCK_MARKERS), np.int32)
+        samples = np.zeros((slots, frames * FRAME_SAMPLES), np.float32)
+        return cls(samples, tokens, kinds, *np.zeros((2, slots), np.int32))
 
 
 class Written(NamedTuple):
@@ -51,9 +60,17 @@ class AsrStep:
     layout: AsrLayout
     text_tokens: int
 
-    @functools.partial(jax.jit, static_argnums=(0, 2))
-    def start(self, params: PyTree, slots: int) -> ListenState:
-        size = 1 + self.layout.window + self.layout.frames_due(0) + BLOCK_MARKERS
+    @property
+    def cache_size(self) -> int:
+        return 1 + self.layout.window + self.layout.frames_due(0) + _BLOCK_MARKERS
+
+    @property
+    def first_cache_size(self) -> int:
+        first_step = self.layout.frames_due(0) + _BLOCK_MARKERS + self.layout.max_block_tokens
+        return min(self.cache_size, first_step + 1)
+
+    @functools.partial(jax.jit, static_argnums=(0, 2, 3))
+    def start(self, params: PyTree, slots: int, size: int) -> ListenState:
         prefix = jnp.ones(slots, jnp.int32)
         cache = empty_cache(self.model.config.backbone, prefix, size, self.model.dtype)
         frame = jnp.zeros((slots, FRAME_SAMPLES))
@@ -72,18 +89,19 @@ class AsrStep:
         model = self.model.with_params(params["unistream"])
         inputs = model.embed(block.tokens, block.kinds, acoustic, semantic)
         hidden, cache = model.read(inputs, block.counts, state.cache, self.layout.window)
-        cache, written = self._write(params["unistream"], hidden, cache, block.terminators)
-        return ListenState(cache, encoder), written
+        cache, written = self._write(params["unistream"], hidden, cache, block)
+        return ListenState(cache, where_active(block.counts > 0, encoder, state.encoder)), written
 
     def _write(
         self,
         params: PyTree,
         hidden: Float[Array, "slots width"],
         cache: KVCache,
-        terminators: Int[Array, " slots"],
+        block: AudioBlock,
     ) -> tuple[KVCache, Written]:
         """Greedy decoding. The terminator is left for the next block to read."""
         limit, config = self.layout.max_block_tokens, self.model.config
+        terminators = block.terminators
         ids = jnp.arange(config.vocabulary)
         is_text = (ids < self.text_tokens) & ~jnp.isin(ids, jnp.array(astuple(config.markers)))
         allowed = is_text | (ids == terminators[:, None])
@@ -108,7 +126,7 @@ class AsrStep:
             return index + 1, cache, choose(written, hidden, index + 1)
 
         table = jnp.zeros((len(hidden), limit), jnp.int32)
-        empty = Written(table, table.astype(jnp.float32), table[:, 0], table[:, 0].astype(bool))
+        empty = Written(table, table.astype(jnp.float32), table[:, 0], block.counts == 0)
         _, cache, written = jax.lax.while_loop(
             lambda carry: (carry[0] < limit) & ~carry[2].finished.all(),
             advance,

@@ -14,11 +14,11 @@ from unistream_jax.weights.model_folder import ModelFolder
 _NAMES = {StreamingModel: "Uni-Stream", Codec: "CycleCodec", FlashTts: "FlashTTS"}
 
 
-def load(folder: str | PathLike[str]) -> Any:
-    return load_as(folder, *_NAMES)
+def load(folder: str | PathLike[str], precision: str = "auto") -> Any:
+    return load_as(folder, *_NAMES, precision=precision)
 
 
-def load_as(folder: str | PathLike[str], *kinds: type) -> Any:
+def load_as(folder: str | PathLike[str], *kinds: type, precision: str = "auto") -> Any:
     """Refuses a system of another kind."""
     use_compilation_cache()
     opened = ModelFolder.open(locate(folder), lazy=True)
@@ -27,4 +27,8 @@ def load_as(folder: str | PathLike[str], *kinds: type) -> Any:
     if not issubclass(kind, kinds):
         wanted = " or ".join(name for each, name in _NAMES.items() if issubclass(each, kinds))
         raise UserError(f"{folder}: holds no {wanted} model")
-    return kind(opened, str(folder))
+    if precision == "auto":
+        return kind(opened, str(folder))
+    if kind is not StreamingModel:
+        raise UserError(f"{folder}: only a Uni-Stream takes a precision")
+    return kind(opened, str(folder), precision)

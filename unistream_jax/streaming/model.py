@@ -1,13 +1,18 @@
 """A loaded model, from which sessions start."""
 
+import functools
+import itertools
+import typing
 import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-import jax
 import numpy as np
-from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from unistream_jax.audio.timebase import FRAME_SAMPLES, SAMPLE_RATE
+from unistream_jax.audio.resample import resample
+from unistream_jax.audio.timebase import FRAME_SAMPLES, SAMPLE_RATE, Samples
+from unistream_jax.data.markers import Lexicon
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.layers.precision import compute_dtype
 from unistream_jax.losses.mean_flow import MAX_STEPS
@@ -15,21 +20,25 @@ from unistream_jax.models.speech_tokenizers.interface import SpeechTokenizer
 from unistream_jax.models.speech_tokenizers.spectral import SpectralTokenizer
 from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.models.unistream.mean_flow_head import MeanFlowHead
-from unistream_jax.models.unistream.model import UniStream, cast_for_inference
-from unistream_jax.streaming.asr_session import AsrSession, HeardWord
+from unistream_jax.models.unistream.model import UniStream
+from unistream_jax.streaming.asr_session import AsrSession, HeardWord, Listeners
 from unistream_jax.streaming.asr_step import AsrStep
-from unistream_jax.streaming.speaking import Speaking
-from unistream_jax.streaming.tts_session import TtsSession
+from unistream_jax.streaming.pool import Served
+from unistream_jax.streaming.prompts import Prompts
+from unistream_jax.streaming.resynthesis import resynthesize
+from unistream_jax.streaming.served_weights import Precision, on_device, served
+from unistream_jax.streaming.speaking import Order, Speaking
+from unistream_jax.streaming.tts_session import Speakers, TtsSession
 from unistream_jax.streaming.tts_step import TtsStep
-from unistream_jax.streaming.voice import Voice, voice_prompt
+from unistream_jax.streaming.voice import Voice
 from unistream_jax.weights.model_folder import ModelFolder
 
 
 class StreamingModel(Speaking):
-    """Sessions share the weights and the compiled code, and nothing else."""
+    """A lone session is a pool of one. Pools share the weights, the code and the voice prompts."""
 
     def __init__(
-        self, folder: ModelFolder, name: str = "this model", dtype: DTypeLike | None = None
+        self, folder: ModelFolder, name: str = "this model", precision: Precision = "auto"
     ) -> None:
         self.config, self.text, self.name = folder.config, folder.text, name
         if self.config.unistream is None or self.config.speech_tokenizer is None:
@@ -37,26 +46,57 @@ class StreamingModel(Speaking):
             part = "a text model" if self.config.language_model else parts
             raise UserError(f"{name}: holds {part} alone, not a Uni-Stream model")
         self.sampling = self.config.sampling
-        self._network = UniStream(self.config.unistream, dtype or compute_dtype())
-        self._tokenizer: SpeechTokenizer = self.config.speech_tokenizer.module()
-        params = dict(folder.params)
-        if self.config.vocoder and isinstance(self._tokenizer, SpectralTokenizer):
-            self._tokenizer = self._tokenizer.clone(vocoder_config=self.config.vocoder)
-            params["speech_tokenizer"] = params["speech_tokenizer"] | {"vocoder": params["vocoder"]}
-        types = {"speech_tokenizer": np.float32, "unistream": self._network.dtype}
-        if self.config.mean_flow_head:
-            types["mean_flow_head"] = self._network.dtype
-        params = {part: cast_for_inference(params[part], types[part]) for part in types}
-        self._params = jax.tree.map(
-            lambda x: jax.device_put(np.asarray(x)).block_until_ready(), params
+        if precision not in typing.get_args(Precision):
+            raise UserError(f"the precision must be one of {', '.join(typing.get_args(Precision))}")
+        dtype, int8 = (
+            compute_dtype("auto" if precision == "int8" else precision),
+            precision == "int8",
         )
+        self._network = UniStream(self.config.unistream, dtype)
+        self._tokenizer: SpeechTokenizer = self.config.speech_tokenizer.module()
+        network, self._params = dict(folder.params["unistream"]), {}
+        if self.config.mean_flow_head:
+            del network["diffusion_head"]
+            self._params["mean_flow_head"] = served(folder.params["mean_flow_head"], dtype, int8)
+        self._params["unistream"] = served(network, dtype, int8)
+        on_mel = isinstance(
+            self._tokenizer, SpectralTokenizer
+        )  # That one is small, so it stays fp32.
+        kinds = (np.float32, False) if on_mel else (dtype, int8)
+        self._params["speech_tokenizer"] = served(folder.params["speech_tokenizer"], *kinds)
+        if self.config.vocoder and on_mel:
+            self._tokenizer = self._tokenizer.clone(vocoder_config=self.config.vocoder)
+            self._params["speech_tokenizer"]["vocoder"] = on_device(folder.params["vocoder"])
 
-    def listen(self) -> AsrSession:
-        """Starts a stream of speech recognition."""
+    def listeners(self, slots: int) -> Listeners:
+        """A pool in which up to `slots` streams of speech recognition run as one batch."""
         if self.config.asr is None:
             raise UserError(f"{self.name}: was not trained to transcribe")
         step = AsrStep(self._network, self._tokenizer, self.config.asr, self.text.size)
-        return AsrSession(step, self._params, self.text)
+        return Listeners(step, self._params, self.text, slots)
+
+    def speakers(self, slots: int, sampling: Sampling | None = None) -> Speakers:
+        """A pool in which up to `slots` streams of speech run as one batch."""
+        sampling = sampling or self.sampling
+        if self.config.mean_flow_head and (
+            sampling.branch_weights != self.config.sampling.branch_weights
+            or sampling.steps > MAX_STEPS
+        ):
+            raise UserError(
+                f"{self.name}: has its guidance built in, and takes at most {MAX_STEPS} steps"
+            )
+        # A branch without weight is not run. The first one also decides when to stop.
+        weighed = tuple(n for n, weight in enumerate(sampling.branch_weights) if weight or not n)
+        step = (
+            self._tts_step
+            if self.config.mean_flow_head
+            else replace(self._tts_step, guidance=weighed)
+        )
+        return Speakers(step, self._params, self.prompts, sampling, slots)
+
+    def listen(self) -> AsrSession:
+        """Starts a stream of speech recognition."""
+        return self.listeners(1).listen()
 
     def speak(
         self,
@@ -67,31 +107,59 @@ class StreamingModel(Speaking):
         sampling: Sampling | None = None,
     ) -> TtsSession:
         """Starts a stream of speech like `voice`: an audio file, or a pair (samples, rate)."""
-        if self.config.tts is None:
-            raise UserError(f"{self.name}: was not trained to speak")
-        sampling, student = sampling or self.sampling, self.config.mean_flow_head
-        if student and (
-            sampling.branch_weights != self.config.sampling.branch_weights
-            or sampling.steps > MAX_STEPS
-        ):
-            raise UserError(
-                f"{self.name}: has its guidance built in, and takes at most {MAX_STEPS} steps"
-            )
-        head = MeanFlowHead(student.head) if student else None
-        step = TtsStep(self._network, self._tokenizer, self.config.tts, head)
-        prompt = None if voice is None else voice_prompt(voice, self.config.tts.voice_frames)
-        return TtsSession(step, self._params, self.text, prompt, sampling, seed, language)
+        return self.speakers(1, sampling).speak(voice, language=language, seed=seed)
 
     def transcribe(self, samples: ArrayLike, rate: int) -> list[HeardWord]:
         """A whole clip through one session."""
         session = self.listen()
         return session.feed(samples, rate) + session.close()
 
-    def warm_up(self) -> None:
-        """Compiles every step now, so that no stream waits for the compiler."""
+    def transcribe_all(
+        self, streams: Iterable[Iterable[Samples]], slots: int
+    ) -> Iterator[Served[HeardWord]]:
+        """A stream is blocks of 24 kHz audio. One that fails has its error; the rest go on."""
+        pool = self.listeners(slots)
+        return pool.serve(
+            (pool.listen, zip(blocks, itertools.repeat(SAMPLE_RATE))) for blocks in streams
+        )
+
+    def synthesize_all(
+        self, orders: Iterable[Order], slots: int, seed: int = 0
+    ) -> Iterator[Served[Samples]]:
+        pool = self.speakers(slots)
+        return pool.serve(
+            (functools.partial(pool.speak, x.voice, language=x.language, seed=seed), [(x.text,)])
+            for x in orders
+        )
+
+    def resynthesize(self, samples: ArrayLike, rate: int) -> Samples:
+        """Through the speech tokenizer and back, with no transformer in between."""
+        if not getattr(self.config.speech_tokenizer, "decoder", True):
+            raise UserError(f"{self.name}: its speech tokenizer has no decoder")
+        return resynthesize(
+            self._tokenizer, self._params["speech_tokenizer"], resample(samples, rate)
+        )
+
+    def warm_up(self, slots: int = 1) -> None:
+        """Compiles every step for pools of this size now, so that no stream waits for that."""
         with warnings.catch_warnings(category=CutOffWarning, action="ignore"):
             if self.config.asr:
-                first_block = np.zeros(self.config.asr.frames_due(0) * FRAME_SAMPLES)
-                self.transcribe(first_block, SAMPLE_RATE)
-        if self.config.tts:
-            self.say_a_word((np.sin(np.arange(SAMPLE_RATE) / 20), SAMPLE_RATE))
+                first_block = np.zeros(self.config.asr.frames_due(0) * FRAME_SAMPLES, np.float32)
+                list(self.transcribe_all([[first_block]], slots))
+            if self.config.tts:
+                list(self.synthesize_all([self.trial_order()], slots))
+
+    def forget_voices(self) -> None:
+        self.prompts.forget_voices()
+
+    @functools.cached_property
+    def prompts(self) -> Prompts:
+        lexicon = Lexicon(self._network.config.markers, self.text)
+        return Prompts(self._tts_step, self._params, lexicon)
+
+    @property
+    def _tts_step(self) -> TtsStep:
+        if self.config.tts is None:
+            raise UserError(f"{self.name}: was not trained to speak")
+        student = self.config.mean_flow_head and MeanFlowHead(self.config.mean_flow_head.head)
+        return TtsStep(self._network, self._tokenizer, self.config.tts, student or None, (0,))

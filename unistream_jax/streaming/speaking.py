@@ -1,16 +1,22 @@
 """What the two systems that speak have in common."""
 
 import abc
-import warnings
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from unistream_jax.audio.timebase import Samples
-from unistream_jax.errors import CutOffWarning
+from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.errors import UserError
+from unistream_jax.streaming.pool import Served
 from unistream_jax.streaming.voice import Voice
 from unistream_jax.text.tokenizer import TextTokenizer
+
+
+class Order(NamedTuple):
+    text: str
+    voice: Voice | None = None
+    language: str | None = None
 
 
 class SpeechSession(Protocol):
@@ -48,6 +54,20 @@ class Speaking(abc.ABC):
         session = self.speak(voice, **options)
         return np.concatenate([np.zeros(0, np.float32), *session.feed(text), *session.close()])
 
-    def say_a_word(self, voice: Voice | None) -> None:
-        with warnings.catch_warnings(category=CutOffWarning, action="ignore"):
-            self.synthesize(min(self.text.vocabulary or ["a"]), voice)
+    def synthesize_all(
+        self, orders: Iterable[Order], slots: int, seed: int = 0
+    ) -> Iterator[Served[Samples]]:
+        """An order that is refused has its error, and the rest go on. Here, one at a time."""
+        for order in orders:
+            try:
+                session = self.speak(order.voice, language=order.language, seed=seed)
+                yield Served([*session.feed(order.text), *session.close()], session.cut_offs)
+            except UserError as error:
+                yield Served(error=error)
+
+    def forget_voices(self) -> None:  # noqa: B027
+        """Drops the voice prompts that were kept for reuse, if any are."""
+
+    def trial_order(self) -> Order:
+        tone = np.sin(np.arange(SAMPLE_RATE) / 20), SAMPLE_RATE
+        return Order(min(self.text.vocabulary or ["a"]), tone)

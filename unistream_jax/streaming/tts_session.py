@@ -1,4 +1,4 @@
-"""A stream of text in, audio out."""
+"""Streams of text in, audio out."""
 
 import copy
 import warnings
@@ -7,162 +7,181 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import PyTree
 
-from unistream_jax.audio.timebase import FRAME_RATE, FRAME_SAMPLES, Samples, frame_count
-from unistream_jax.data.markers import Lexicon
-from unistream_jax.data.rows import ACOUSTIC_DIM
-from unistream_jax.data.sequence import Interleaved, Kind
+from unistream_jax.audio.timebase import FRAME_RATE, Samples
+from unistream_jax.data.sequence import Interleaved
 from unistream_jax.data.tts_layouts import Block, PendingWords
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.models.unistream.config import Sampling
-from unistream_jax.streaming.tts_step import READ_WIDTH, Reading, TtsStep
+from unistream_jax.streaming.pool import Pool, Session
+from unistream_jax.streaming.prompts import Prompts
+from unistream_jax.streaming.slots import with_cache_row, with_slot
+from unistream_jax.streaming.tts_step import MAX_FRAMES, READ_WIDTH, Controls, TtsStep, readings
+from unistream_jax.streaming.voice import Voice
 from unistream_jax.text.spoken_form import SpokenText
-from unistream_jax.text.tokenizer import TextTokenizer
 
 _BRANCH_HAS_TEXT = (True, True, False)
-_VOICE_CHUNK_FRAMES = 15
+_SHARED_FRAMES = 3  # A stream whose block has ended waits for the others for fewer than this.
 
 
-class TtsSession:
-    """The audio does not depend on how the text is cut into pieces.
+class Speakers(Pool["TtsSession"]):
+    def __init__(
+        self, step: TtsStep, params: PyTree, prompts: Prompts, sampling: Sampling, slots: int
+    ) -> None:
+        super().__init__(slots)
+        self.model, self.lexicon, self._params = step, prompts.lexicon, params
+        self._prompts, self._sampling = prompts, sampling
+        self._state = step.start(params, slots, prompts.longest)
+
+    def speak(
+        self, voice: Voice | None = None, *, language: str | None = None, seed: int = 0
+    ) -> "TtsSession":
+        """Starts a stream of speech like `voice`: an audio file, or a pair (samples, rate)."""
+        conditions = ((None if n else voice, _BRANCH_HAS_TEXT[n]) for n in self.model.guidance)
+        prefixes = [self._prompts.read(*branch) for branch in conditions]
+        session = TtsSession(self, language, seed)
+        cache, first = self._state.cache, session.slot * len(prefixes)
+        for row, prefix in enumerate(prefixes, start=first):
+            cache = with_cache_row(cache, prefix, np.int32(row))
+        decoder = with_slot(self._state.decoder, None, np.int32(session.slot))
+        self._state = self._state._replace(cache=cache, decoder=decoder)
+        return session
+
+    def _advance(self, sessions: list["TtsSession"]) -> None:
+        if speaking := [session for session in sessions if session.frames_left]:
+            self._read(speaking)
+            self._speak(speaking)
+        if ending := [session for session in sessions if session.has_spoken_all]:
+            delay = self.model.tokenizer.delay
+            tails = np.array(self.model.remainder(self._params, self._state)) if delay else None
+            for session in ending:
+                session.finish(None if tails is None else tails[session.slot])
+
+    def _read(self, sessions: list["TtsSession"]) -> None:
+        rows = [Interleaved()] * self.slots * self.model.branches
+        for session in sessions:
+            for row, unread in enumerate(session.take_unread(), session.slot * self.model.branches):
+                rows[row] = unread
+        for reading in readings(rows, READ_WIDTH):
+            self._state = self.model.read(self._params, self._state, reading)
+
+    def _speak(self, sessions: list["TtsSession"]) -> None:
+        """A stream's first calls are short, so that its first audio comes early."""
+        controls = Controls.idle(self.slots, self._sampling, self.model.guidance)
+        most = MAX_FRAMES if self.slots == 1 else _SHARED_FRAMES
+        frames = min(most, *(max(session.frames_spoken, 1) for session in sessions))
+        for session in sessions:
+            slot = session.slot
+            controls.seeds[slot], controls.first[slot] = session.seed, session.frames_spoken
+            controls.frames[slot] = min(frames, session.frames_left)
+            controls.may_end[slot] = session.model_decides
+        self._state, made = self.model.frames(
+            self._params, self._state, self._sampling.steps, controls
+        )
+        audio, counts, ended = jax.device_get((made.audio, made.counts, made.ended))
+        for session in sessions:
+            session.receive(audio[session.slot, : counts[session.slot]], ended[session.slot])
+
+
+class TtsSession(Session[Samples]):
+    """The audio depends neither on how the text is cut into pieces, nor on other sessions.
 
     `feed` and `close` take their text at once, and make audio as their result is iterated.
     What one result leaves unmade comes out of the next.
     """
 
-    def __init__(
-        self,
-        step: TtsStep,
-        params: PyTree,
-        text: TextTokenizer,
-        voice: Samples | None,
-        sampling: Sampling,
-        seed: int,
-        language: str | None = None,
-    ) -> None:
-        self._step, self._params, self._text = step, params, text
-        self._layout, self._markers = step.layout, step.model.config.markers
-        self._lexicon = Lexicon(self._markers, text)
-        self._solver_steps = sampling.steps
-        self._guidance = jax.device_put(
-            (np.array(sampling.branch_weights, np.float32), np.float32(sampling.temperature))
-        )
-        self._splitter = SpokenText(language)
+    def __init__(self, pool: Speakers, language: str | None, seed: int) -> None:
+        self._layout, self._lexicon = pool.model.layout, pool.lexicon
+        self._delay, self.seed = pool.model.tokenizer.delay, seed % 2**32
+        self._text = SpokenText(language)
         self._words: PendingWords = deque()
         self._block: Block | None = None
-        self._frames_left = self._frames_spoken = self._tokens_fed = 0
-        self._closed = self._read_last_block = self._finished = False
-        self.cut_offs = 0
-
-        latents = self._encode_voice(voice)
-        branches = [*zip((len(latents), 0, 0), _BRANCH_HAS_TEXT, strict=True)][: step.branches]
-        self._unread = [self._layout.prefix(self._lexicon, *branch) for branch in branches]
-        prefix = np.array([[sequence.prefix for sequence in self._unread]], np.int32)
-        longest = len(self._layout.prefix(self._lexicon, self._layout.voice_frames))
-        self._state = step.start(params, prefix, np.array([seed % 2**32], np.uint32), longest)
-        self._read(latents)
+        self._with_text = [_BRANCH_HAS_TEXT[n] for n in pool.model.guidance]
+        self._unread = [Interleaved() for _ in self._with_text]
+        self.frames_left = self.frames_spoken = self._tokens_fed = 0
+        self._opened_last_block = False
+        super().__init__(pool)
 
     def feed(self, text: str) -> Iterator[Samples]:
         """Takes any piece of text, even part of a word. Yields 24 kHz audio, a frame at a time."""
-        if self._closed:
-            raise UserError("this session is closed; start another with speak()")
-        splitter = copy.copy(self._splitter)  # A refused piece leaves the session as it was.
-        self._accept(splitter.feed(text))
-        self._splitter = splitter
-        return self._audio()
+        self.put(text)
+        return self._run()
 
     def close(self) -> Iterator[Samples]:
         """Ends the text, and yields the remaining audio."""
-        splitter = copy.copy(self._splitter)
-        self._accept(splitter.close())
-        self._splitter = splitter
-        self._closed = True
-        return self._audio()
+        self.end()
+        return self._run()
+
+    def put(self, text: str) -> None:
+        self._require_open()
+        self._accept(text, last=False)
+
+    def end(self) -> None:
+        if not self._ended:
+            self._accept("", last=True)
+        self.finished |= not self._tokens_fed
 
     @property
     def seconds_spoken(self) -> float:
-        return self._frames_spoken / FRAME_RATE
+        return self.frames_spoken / FRAME_RATE
 
-    def _accept(self, words: list[str]) -> None:
-        spoken = self._text.spoken_words(words)
-        self._text.check_vocabulary(spoken)
-        encoded = [self._text.encode_word(word) for word in spoken]
+    @property
+    def ready(self) -> bool:
+        return not self.finished and (self.frames_left > 0 or self.has_spoken_all)
+
+    @property
+    def has_spoken_all(self) -> bool:
+        return self._ended and not self.frames_left
+
+    @property
+    def model_decides(self) -> bool:
+        return self._block is not None and self._block.frames is None
+
+    def _accept(self, piece: str, last: bool) -> None:
+        text, tokenizer = copy.copy(self._text), self._lexicon.text  # A refusal changes nothing.
+        spoken = tokenizer.spoken_words(text.feed(piece) + (text.close() if last else []))
+        tokenizer.check_vocabulary(spoken)
+        encoded = [tokenizer.encode_word(word) for word in spoken]
         total, limit = self._tokens_fed + sum(map(len, encoded)), self._layout.max_text_tokens
         if total > limit:
             raise UserError(f"this model speaks at most {limit} tokens at once; split the text")
         self._words.extend(encoded)
-        self._tokens_fed = total
+        self._text, self._tokens_fed, self._ended = text, total, last
+        if not self.frames_left:
+            self._open_block()
 
-    def _audio(self) -> Iterator[Samples]:
-        while self._block or self._open_block():
-            yield self._speak_frame()
-        if self._closed and self._frames_spoken and not self._finished:
-            self._finished = True
-            if self._step.tokenizer.delay:
-                yield np.array(self._step.remainder(self._params, self._state))[0]
-
-    def _encode_voice(self, voice: Samples | None) -> Float[np.ndarray, "frames acoustic"]:
-        if voice is None:
-            return np.zeros((0, ACOUSTIC_DIM), np.float32)
-        longest, frames = self._layout.voice_frames, frame_count(len(voice))
-        size = min(longest, _VOICE_CHUNK_FRAMES)
-        chunks = np.zeros((-(-longest // size), 1, size * FRAME_SAMPLES), np.float32)
-        chunks.flat[: len(voice)] = voice
-        latents = self._step.encode_voice(self._params, chunks, -(-frames // size))
-        return np.asarray(latents).reshape(-1, ACOUSTIC_DIM)[:frames]
-
-    def _read(self, voice: Float[np.ndarray, "frames acoustic"] | None = None) -> None:
-        """Gives each branch what it has not read yet."""
-        lengths = np.array([[len(sequence) for sequence in self._unread]], np.int32)
-        width = -(-lengths.max() // READ_WIDTH) * READ_WIDTH
-        tokens, kinds = np.zeros((2, 1, len(self._unread), width), np.int32)
-        for branch, sequence in enumerate(self._unread):
-            tokens[0, branch, : len(sequence)] = sequence.tokens
-            kinds[0, branch, : len(sequence)] = sequence.kinds
-        acoustic = np.zeros((*tokens.shape, ACOUSTIC_DIM), np.float32)
-        if voice is not None:
-            acoustic[kinds == Kind.VOICE] = voice
-        for start in range(0, width, READ_WIDTH):
-            part = np.s_[:, :, start : start + READ_WIDTH]
-            counts = np.clip(lengths - start, 0, READ_WIDTH)
-            reading = Reading(tokens[part], kinds[part], acoustic[part], counts)
-            self._state = self._step.read(self._params, self._state, reading)
-        self._unread = [Interleaved() for _ in self._unread]
-
-    def _open_block(self) -> bool:
-        if self._tokens_fed and not self._read_last_block:
-            self._block = self._layout.take_block(self._lexicon, self._words, self._closed)
+    def _open_block(self) -> None:
+        self._block = None
+        if self._tokens_fed and not self._opened_last_block:
+            self._block = self._layout.take_block(self._lexicon, self._words, self._ended)
         if self._block is None:
-            return False
-        for sequence, with_text in zip(self._unread, _BRANCH_HAS_TEXT, strict=False):
-            self._layout.open_block(sequence, self._markers, self._block, with_text)
-        self._read()
-        limit = self._layout.frame_limit(self._tokens_fed, self._frames_spoken)
-        self._frames_left = self._block.frames or limit
-        self._read_last_block = self._block.last
-        return True
+            return
+        for sequence, with_text in zip(self._unread, self._with_text, strict=True):
+            self._layout.open_block(sequence, self._lexicon.markers, self._block, with_text)
+        limit = self._layout.frame_limit(self._tokens_fed, self.frames_spoken)
+        self.frames_left, self._opened_last_block = self._block.frames or limit, self._block.last
 
-    def _speak_frame(self) -> Samples:
-        assert self._block is not None
-        self._state, frame = self._step.frame(
-            self._params, self._state, self._solver_steps, *self._guidance
-        )
-        (audio,), ((go_on, end),) = np.array(frame.audio), np.asarray(frame.stop_logits)
-        self._frames_spoken += 1
-        self._frames_left -= 1
-        model_decides = self._block.frames is None
-        ended = model_decides and end > go_on
-        if ended or not self._frames_left:
-            self._block = None
-            for sequence in self._unread:
-                sequence.add([self._markers.speech_end])
-            if model_decides and not ended:
-                self._report_cut_off()
-        return audio[self._step.tokenizer.delay :] if self._frames_spoken == 1 else audio
+    def take_unread(self) -> list[Interleaved]:
+        unread, self._unread = self._unread, [Interleaved() for _ in self._unread]
+        return unread
 
-    def _report_cut_off(self) -> None:
-        self.cut_offs += 1
-        if self.cut_offs == 1:
+    def receive(self, frames: np.ndarray, ended: bool) -> None:
+        for audio in frames:
+            self._output.append(audio[0 if self.frames_spoken else self._delay :].copy())
+            self.frames_spoken += 1
+        self.frames_left = 0 if ended else self.frames_left - len(frames)
+        if self.frames_left:
+            return
+        cut_off = self.model_decides and not ended
+        for sequence in self._unread:
+            sequence.add([self._lexicon.markers.speech_end])
+        self._open_block()
+        self.cut_offs += cut_off
+        if cut_off and self.cut_offs == 1:
             message = f"the model did not stop speaking; cut off at {self.seconds_spoken:.1f} s"
-            warnings.warn(message, CutOffWarning, stacklevel=4)
+            warnings.warn(message, CutOffWarning, stacklevel=6)
+
+    def finish(self, tail: Samples | None) -> None:
+        self._output.extend([] if tail is None else [tail.copy()])
+        self.finished = True

@@ -1,52 +1,93 @@
-"""The compiled steps of streaming TTS: read some text, or make one frame of speech."""
+"""The compiled steps of streaming TTS: read some text, or make frames of speech."""
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree, UInt32
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from unistream_jax.audio.timebase import FRAME_SAMPLES
 from unistream_jax.data.rows import ACOUSTIC_DIM, SEMANTIC_DIM
-from unistream_jax.data.sequence import Kind
+from unistream_jax.data.sequence import Interleaved, Kind
 from unistream_jax.data.tts_layouts import TtsLayout
 from unistream_jax.layers.attention import KVCache
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
 from unistream_jax.layers.transformer import empty_cache
 from unistream_jax.losses import mean_flow
 from unistream_jax.models.speech_tokenizers.interface import SpeechTokenizer
+from unistream_jax.models.unistream.config import Sampling
 from unistream_jax.models.unistream.diffusion import solve, solver_times
 from unistream_jax.models.unistream.diffusion_head import DiffusionHead
 from unistream_jax.models.unistream.mean_flow_head import MeanFlowHead, linear_velocity
 from unistream_jax.models.unistream.model import UniStream
+from unistream_jax.streaming.slots import where_active
 
-BRANCHES = 3  # Voice and text; text alone; neither. Each has a cache row of its own.
 READ_WIDTH = 12  # Longer input takes several calls.
+MAX_FRAMES = 8  # Of one call.
+_MAX_UNROLLED = 20
 
 
 class SpeakState(NamedTuple):
+    """A slot has a row for each branch."""
+
     cache: KVCache
-    hidden: Float[Array, "slots branches width"]
+    hidden: Float[Array, "rows width"]
     decoder: PyTree
-    seeds: UInt32[Array, " slots"]
-    frames: Int[Array, " slots"]
 
 
 class Reading(NamedTuple):
-    """Each branch reads its first `counts` positions."""
+    """Each row reads its first `counts` positions."""
 
-    tokens: Int[Any, "slots branches read_width"]
-    kinds: Int[Any, "slots branches read_width"]
-    acoustic: Float[Any, "slots branches read_width acoustic"]
-    counts: Int[Any, "slots branches"]
+    tokens: Int[Any, "rows width"]
+    kinds: Int[Any, "rows width"]
+    acoustic: Float[Any, "rows width acoustic"]
+    counts: Int[Any, " rows"]
 
 
-class Frame(NamedTuple):
-    audio: Float[Array, "slots frame_samples"]
-    stop_logits: Float[Array, "slots 2"]  # (continue, end), from the full branch alone.
-    latent: Float[Array, "slots acoustic"]
+def readings(
+    rows: Sequence[Interleaved], width: int, voice: Float[np.ndarray, "frames _"] | None = None
+) -> Iterator[Reading]:
+    """The rows' sequences, `width` positions at a time."""
+    lengths = np.array([len(sequence) for sequence in rows], np.int32)
+    tokens, kinds = np.zeros((2, len(rows), -(-lengths.max() // width) * width), np.int32)
+    for row in np.flatnonzero(lengths).tolist():
+        tokens[row, : lengths[row]], kinds[row, : lengths[row]] = rows[row].tokens, rows[row].kinds
+    acoustic = np.zeros((*tokens.shape, ACOUSTIC_DIM), np.float32)
+    if voice is not None:
+        acoustic[kinds == Kind.VOICE] = voice
+    for start in range(0, tokens.shape[1], width):
+        part = np.s_[:, start : start + width]
+        yield Reading(tokens[part], kinds[part], acoustic[part], np.clip(lengths - start, 0, width))
+
+
+class Controls(NamedTuple):
+    seeds: UInt32[Any, " slots"]
+    first: Int[Any, " slots"]  # The number of the next frame, which keys its noise.
+    frames: Int[Any, " slots"]  # How many to make at most; 0 for an idle slot.
+    may_end: Bool[Any, " slots"]
+    branch_weights: Float[Any, " branches"]
+    temperature: Float[Any, ""]
+
+    @classmethod
+    def idle(cls, slots: int, sampling: Sampling, branches: Sequence[int]) -> "Controls":
+        first, frames = np.zeros((2, slots), np.int32)
+        guidance = (
+            np.array(sampling.branch_weights, np.float32)[[*branches]],
+            np.float32(sampling.temperature),
+        )
+        return cls(np.zeros(slots, np.uint32), first, frames, np.zeros(slots, bool), *guidance)
+
+
+class Frames(NamedTuple):
+    audio: Float[Array, "slots frames frame_samples"]
+    stop_logits: Float[Array, "slots frames 2"]  # (continue, end), from the full branch alone.
+    latents: Float[Array, "slots frames acoustic"]
+    counts: Int[Array, " slots"]
+    ended: Bool[Array, " slots"]
 
 
 def starting_noise(seed: UInt32[Any, ""], frame: Int[Any, ""]) -> Float[Array, " acoustic"]:
@@ -60,27 +101,24 @@ class TtsStep:
     model: UniStream
     tokenizer: SpeechTokenizer
     layout: TtsLayout
-    student: MeanFlowHead | None = None
+    student: MeanFlowHead | None
+    guidance: tuple[int, ...]  # The branches that run, of (voice and text, text alone, neither).
 
     @property
     def branches(self) -> int:
-        return 1 if self.student else BRANCHES
+        return len(self.guidance)
 
-    @functools.partial(jax.jit, static_argnums=(0, 4))
-    def start(
-        self,
-        params: PyTree,
-        prefix: Int[Array, "slots branches"],
-        seeds: UInt32[Array, " slots"],
-        longest_prefix: int,
-    ) -> SpeakState:
-        config, slots = self.model.config, len(seeds)
-        size = longest_prefix + self.layout.window + READ_WIDTH
-        cache = empty_cache(config.backbone, prefix.ravel(), size, self.model.dtype)
-        hidden = jnp.zeros((slots, self.branches, config.backbone.width), self.model.dtype)
+    @functools.partial(jax.jit, static_argnums=(0, 2))
+    def empty_cache(self, prefix: Int[Any, " rows"], size: int) -> KVCache:
+        return empty_cache(self.model.config.backbone, prefix, size, self.model.dtype)
+
+    @functools.partial(jax.jit, static_argnums=(0, 2, 3))
+    def start(self, params: PyTree, slots: int, longest_prefix: int) -> SpeakState:
+        rows, size = slots * self.branches, longest_prefix + self.layout.window + READ_WIDTH
+        hidden = jnp.zeros((rows, self.model.config.backbone.width), self.model.dtype)
         latent = jnp.zeros((slots, 1, ACOUSTIC_DIM))
         decoder = empty_state(self.tokenizer, "decode", params["speech_tokenizer"], latent)
-        return SpeakState(cache, hidden, decoder, seeds, jnp.zeros(slots, jnp.int32))
+        return SpeakState(self.empty_cache(jnp.zeros(rows, jnp.int32), size), hidden, decoder)
 
     @functools.partial(jax.jit, static_argnums=0)
     def encode_voice(
@@ -101,43 +139,72 @@ class TtsStep:
         return jax.lax.fori_loop(0, used, encode, (empty, start))[0]
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+    def read_prefix(self, params: PyTree, cache: KVCache, reading: Reading) -> KVCache:
+        return self._read(params, cache, reading)[1]
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
     def read(self, params: PyTree, state: SpeakState, reading: Reading) -> SpeakState:
+        hidden, cache = self._read(params, state.cache, reading)
+        hidden = jnp.where(reading.counts[:, None] > 0, hidden, state.hidden)
+        return SpeakState(cache, hidden, state.decoder)
+
+    def _read(self, params: PyTree, cache: KVCache, reading: Reading) -> tuple[Array, KVCache]:
         model = self.model.with_params(params["unistream"])
         semantic = jnp.zeros((*reading.tokens.shape, SEMANTIC_DIM))
         inputs = model.embed(reading.tokens, reading.kinds, reading.acoustic, semantic)
-        return self._append(model, state, inputs, reading.counts)
+        return model.read(inputs, reading.counts, cache, self.layout.window)
 
     @functools.partial(jax.jit, static_argnums=(0, 3), donate_argnums=2)
-    def frame(
+    def frames(
+        self, params: PyTree, state: SpeakState, solver_steps: int, controls: Controls
+    ) -> tuple[SpeakState, Frames]:
+        """Frame after frame, until each slot has its count or ends its block, with no host."""
+
+        def active(made: Frames) -> Bool[Array, " slots"]:
+            return (made.counts < controls.frames) & ~made.ended
+
+        def advance(carry: tuple[Array, SpeakState, Frames]) -> tuple[Array, SpeakState, Frames]:
+            index, state, made = carry
+            noise = jax.vmap(starting_noise)(controls.seeds, controls.first + index)
+            state, results = self._frame(params, state, solver_steps, controls, noise, active(made))
+            ends = active(made) & controls.may_end & (results[1][:, 1] > results[1][:, 0])
+            tables = (table.at[:, index].set(x) for table, x in zip(made, results, strict=False))
+            return index + 1, state, Frames(*tables, made.counts + active(made), made.ended | ends)  # type: ignore[call-arg]
+
+        none, sizes = jnp.zeros_like(controls.frames), (FRAME_SAMPLES, 2, ACOUSTIC_DIM)
+        audio, stop_logits, latents = (jnp.zeros((len(none), MAX_FRAMES, size)) for size in sizes)
+        start = jnp.int32(0), state, Frames(audio, stop_logits, latents, none, none > 0)
+        return jax.lax.while_loop(lambda carry: active(carry[2]).any(), advance, start)[1:]
+
+    def _frame(
         self,
         params: PyTree,
         state: SpeakState,
-        solver_steps: int,
-        branch_weights: Float[Array, " branches"],
-        temperature: Float[Array, ""],
-    ) -> tuple[SpeakState, Frame]:
-        """Guidance, solver, decoder, semantic feedback and the stop decision, in one call."""
-        model = self.model.with_params(params["unistream"])
-        start = temperature * jax.vmap(starting_noise)(state.seeds, state.frames)
+        steps: int,
+        controls: Controls,
+        noise: Float[Array, "slots acoustic"],
+        active: Bool[Array, " slots"],
+    ) -> tuple[SpeakState, tuple[Array, Array, Array]]:
+        """Guidance, solver, decoder, semantic feedback and the stop logits."""
+        model, start = self.model.with_params(params["unistream"]), controls.temperature * noise
+        hidden = state.hidden.reshape(len(active), self.branches, -1)
         if self.student:
-            scaled = self._flowed(params, state.hidden, start, solver_steps)
+            scaled = self._flowed(params, hidden, start, steps)
         else:
-            scaled = self._solved(params, state.hidden, start, solver_steps, branch_weights)
+            scaled = self._solved(params, hidden, start, steps, controls.branch_weights)
         latent = model.unscale_latents(scaled)[:, None]
         decoded, decoder = apply_streaming(
             self.tokenizer, "decode", params["speech_tokenizer"], state.decoder, latent
         )
-        ones = jnp.ones((len(latent), self.branches), jnp.int32)
-        kinds = ones[:, :1] * Kind.SPEECH
-        feedback = model.embed(ones[:, :1], kinds, latent, decoded.semantic)
-        state = self._append(
-            model, state, jnp.repeat(feedback[:, None], self.branches, axis=1), ones
-        )
-        state = state._replace(decoder=decoder, frames=state.frames + 1)
-        stop_logits = model.stop_logits(
-            state.hidden[:, 0], self.layout.other_ends(model.config.markers)
-        )
-        return state, Frame(jnp.clip(decoded.audio, -1, 1), stop_logits, latent[:, 0])
+        kinds = jnp.full((len(active), 1), Kind.SPEECH)
+        feedback = model.embed(kinds, kinds, latent, decoded.semantic).repeat(self.branches, axis=0)
+        counts = active.astype(jnp.int32).repeat(self.branches)
+        after, cache = model.read(feedback, counts, state.cache, self.layout.window)
+        ends = self.layout.other_ends(model.config.markers)
+        stop_logits = model.stop_logits(after[:: self.branches], ends)
+        after = jnp.where(counts[:, None] > 0, after, state.hidden)
+        state = SpeakState(cache, after, where_active(active, decoder, state.decoder))
+        return state, (jnp.clip(decoded.audio, -1, 1), stop_logits, latent[:, 0])
 
     @functools.partial(jax.jit, static_argnums=0)
     def remainder(self, params: PyTree, state: SpeakState) -> Float[Array, "slots delay"]:
@@ -155,7 +222,9 @@ class TtsStep:
             return jnp.sum(predictions * branch_weights[:, None], axis=1)
 
         modulations = head().modulations(hidden, jnp.asarray(solver_times(steps))[:, None, None])
-        return solve(guided, start, modulations, steps, head().config.prediction)
+        # XLA records straight code as one CUDA graph, and would launch a loop turn by turn.
+        unroll = jax.default_backend() == "gpu" and steps <= _MAX_UNROLLED
+        return solve(guided, start, modulations, steps, head().config.prediction, unroll)
 
     def _flowed(
         self, params: PyTree, hidden: Array, start: Array, steps: int
@@ -172,15 +241,3 @@ class TtsStep:
         r, t = (jnp.asarray(times)[:, None, None] for times in mean_flow.sampling_times(steps))
         modulations = head().interval_modulations(hidden[:, 0], r, t)
         return mean_flow.sample(evaluate, start, steps, modulations)[0]
-
-    def _append(
-        self,
-        model: UniStream,
-        state: SpeakState,
-        inputs: Float[Array, "slots branches length width"],
-        counts: Int[Array, "slots branches"],
-    ) -> SpeakState:
-        rows = inputs.reshape(-1, *inputs.shape[2:])
-        hidden, cache = model.read(rows, counts.ravel(), state.cache, self.layout.window)
-        hidden = jnp.where(counts[..., None] > 0, hidden.reshape(state.hidden.shape), state.hidden)
-        return state._replace(cache=cache, hidden=hidden)

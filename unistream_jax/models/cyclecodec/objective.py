@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from unistream_jax.data.speaker_crops import SpeakerCrops
 from unistream_jax.layers.normed_conv import SINGULAR, refreshed_singular_vectors
-from unistream_jax.layers.quantizers import USAGE, Quantized, code_shares, restart_dead_codes
+from unistream_jax.layers.quantizers import (
+    USAGE,
+    Quantized,
+    code_shares,
+    perplexity,
+    restart_dead_codes,
+)
 from unistream_jax.losses import codec as losses
 from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term
@@ -79,7 +84,7 @@ class CodecObjective(Gan):
             "consistency": losses.segment_consistency(made.speaker, made.second_speaker),
             "contrast": losses.speaker_contrast(made.speaker, batch.speakers),
             "codes_in_use": Term(jnp.mean(shares > 0), one),
-            "code_perplexity": Term(jnp.exp(jax.scipy.special.entr(shares).sum()), one),
+            "code_perplexity": Term(perplexity(shares), one),
         }
         return terms | (self.cycle_terms(params, batch, made, key) if self.cycle else {})
 

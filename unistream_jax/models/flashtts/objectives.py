@@ -11,7 +11,7 @@ from unistream_jax.data.sequence import NO_TARGET
 from unistream_jax.data.speech_tokens import TOKEN_VALUES, TokenCrops
 from unistream_jax.data.spelled_mels import SPELLING_CLASSES, SpelledMels
 from unistream_jax.data.tracks import Tracks
-from unistream_jax.layers.quantizers import code_shares
+from unistream_jax.layers.quantizers import code_shares, perplexity
 from unistream_jax.losses import mean_flow
 from unistream_jax.losses.codec import speaker_contrast
 from unistream_jax.losses.speech_tokenizer import absolute_error, ctc_loss
@@ -70,7 +70,7 @@ class SemanticObjective:
             "ctc": ctc_loss(head("ctc", digits), batch.spelling, batch.counts, batch.counts > 0),
             "mel": absolute_error(head("mel", scaled), mel, present),
             "contrast": speaker_contrast(speaker, batch.speakers),
-            "code_perplexity": Term(jnp.exp(jax.scipy.special.entr(shares).sum()), jnp.ones(())),
+            "code_perplexity": Term(perplexity(shares), jnp.ones(())),
         }
 
 

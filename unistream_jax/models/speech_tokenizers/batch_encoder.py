@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME, compress
-from unistream_jax.audio.timebase import FRAME_SAMPLES
+from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME, clip_mel_magnitudes, compress
+from unistream_jax.audio.timebase import FRAME_SAMPLES, Samples
 from unistream_jax.batching import in_groups
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
 from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
@@ -52,13 +52,20 @@ class BatchEncoder:
 
         self._step = jax.jit(step)
 
+    def inputs(self, samples: Samples) -> np.ndarray:
+        if self.reads_mel:
+            return clip_mel_magnitudes(samples)
+        return np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
+
     def __call__(self, clips: Sequence[np.ndarray]) -> list[Float[np.ndarray, "frames features"]]:
         """Clips of like length share a batch, and the batches go round this host's devices."""
         order = sorted(range(len(clips)), key=lambda index: -len(clips[index]))
         batches = in_groups((clips[index] for index in order), lambda _: 1, self._shape[0])
         work = zip(batches, itertools.cycle(self._params))
         encoded = threaded(lambda each: self._encode(*each), work, len(self._params))
-        results = dict(zip(order, itertools.chain.from_iterable(encoded), strict=True))
+        results: dict[int, np.ndarray] = dict(
+            zip(order, itertools.chain.from_iterable(encoded), strict=True)
+        )
         return [results[index] for index in range(len(clips))]
 
     def _encode(self, batch: list[np.ndarray], params: PyTree) -> list[np.ndarray]:

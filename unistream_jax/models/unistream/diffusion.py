@@ -51,6 +51,7 @@ def solve(
     conditions: PyTree,
     steps: int,
     prediction: Prediction,
+    unroll: bool = False,
 ) -> Float[Array, "*batch latent"]:
     """Second-order multistep DPM-Solver++. `conditions` has one entry per solver time."""
     times = solver_times(steps)
@@ -69,5 +70,7 @@ def solve(
         clean = a * x - s * output if prediction == "velocity" else output
         return (keep * x + gain * (clean + extrapolate * (clean - previous)), clean), None
 
-    (_, clean), _ = jax.lax.scan(step, (start, jnp.zeros_like(start)), (table, conditions))
+    (_, clean), _ = jax.lax.scan(
+        step, (start, jnp.zeros_like(start)), (table, conditions), unroll=unroll
+    )
     return clean

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int
 
 from unistream_jax.data.rows import ACOUSTIC_DIM, SEMANTIC_DIM
 from unistream_jax.data.sequence import Kind
@@ -79,8 +77,3 @@ class UniStream(LanguageModel):
         rows = jnp.array([markers.frame, markers.speech_end, *other_ends])
         logits = table_logits(hidden, self.text_head[rows])
         return jnp.stack([logits[..., 0], logits[..., 1:].max(axis=-1)], axis=-1)
-
-
-def cast_for_inference(params: PyTree, dtype: DTypeLike) -> PyTree:
-    """Matrices in the compute type, for a model that no longer trains. The rest is fp32."""
-    return jax.tree.map(lambda x: x.astype(dtype if x.ndim > 1 else jnp.float32), params)

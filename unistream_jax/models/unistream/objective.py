@@ -78,6 +78,12 @@ class UniStreamObjective:
             terms |= task_terms(sampled[task], key, *passes)
         return terms
 
+    def states(
+        self, params: PyTree, batch: Mapping[str, Rows], task: str
+    ) -> Float[Array, "rows length width"]:
+        """One task's teacher-forced states, for a loss of your own."""
+        return hidden_states(self.model.with_params(params), batch[task], self.windows[task])
+
     def sample_latents(self, rows: Rows, key: PRNGKeyArray) -> Rows:
         """Replaces each posterior mean with a sample."""
         key = jax.random.fold_in(key, 0)

@@ -14,7 +14,7 @@ from unistream_jax.data.speech_tokens import TokenSplit
 from unistream_jax.data.streams import dealt_rows
 from unistream_jax.data.tracks import TrackLayout, Tracks, TrackSource
 from unistream_jax.errors import UserError
-from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.layers.precision import cast_for_inference, compute_dtype
 from unistream_jax.layers.transformer import TransformerConfig
 from unistream_jax.models.flashtts.language_model import (
     DraftHeads,
@@ -24,7 +24,6 @@ from unistream_jax.models.flashtts.language_model import (
 )
 from unistream_jax.models.flashtts.objectives import DraftObjective, TrackObjective
 from unistream_jax.models.language_model import LanguageModelConfig
-from unistream_jax.models.unistream.model import cast_for_inference
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import Rehearsal, Run
 from unistream_jax.recipes.flashtts.tokens_stage import tokens_stage

@@ -1,6 +1,7 @@
 """A loaded FlashTTS, from which sessions start."""
 
 import functools
+import warnings
 from os import PathLike
 from pathlib import Path
 
@@ -10,16 +11,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from unistream_jax.audio.mel import MELS_PER_FRAME
-from unistream_jax.audio.timebase import SAMPLE_RATE, Samples, frame_count
+from unistream_jax.audio.timebase import frame_count
 from unistream_jax.data.speaker_crops import clip_frames
 from unistream_jax.data.speech_tokens import MELS_PER_TOKEN, TOKEN_SAMPLES
-from unistream_jax.errors import UserError, first_line
-from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.errors import CutOffWarning, UserError, first_line
+from unistream_jax.layers.precision import cast_for_inference, compute_dtype
 from unistream_jax.models.flashtts.language_model import DraftHeads, TrackModel
 from unistream_jax.models.flashtts.sampling import TokenSampling
 from unistream_jax.models.flashtts.semantic_tokenizer import SemanticTokenizer
 from unistream_jax.models.flashtts.token_to_mel import BLOCK_TOKENS, TokenToMel
-from unistream_jax.models.unistream.model import cast_for_inference
 from unistream_jax.models.vocoder import Vocoder
 from unistream_jax.streaming.flashtts.mel_stream import MelStep, MelStream
 from unistream_jax.streaming.flashtts.session import FlashSession
@@ -129,8 +129,9 @@ class FlashTts(Speaking):
 
     def warm_up(self) -> None:
         """Compiles every step now, so that no stream waits for the compiler."""
-        tone: Samples = np.sin(np.arange(SAMPLE_RATE) / 20)
-        self.say_a_word((tone, SAMPLE_RATE) if self.config.semantic_tokenizer else None)
+        text, voice, _ = self.trial_order()
+        with warnings.catch_warnings(category=CutOffWarning, action="ignore"):
+            self.synthesize(text, voice if self.config.semantic_tokenizer else None)
 
 
 def _read_vector(path: Path) -> np.ndarray:

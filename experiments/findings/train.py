@@ -1,0 +1,48 @@
+"""The Uni-Stream paper's comparisons at the quickstart's size, each with three seeds.
+
+    unistream train experiments/findings/train.py --workdir runs/quickstart
+    python experiments/findings/score.py runs/quickstart
+
+The seeds share the quickstart's corpus, tokenizer and latents. docs/results.md has the tables.
+"""
+
+import typing
+from dataclasses import replace
+
+from unistream_jax.data.tts_layouts import FixedRatioLayout
+from unistream_jax.recipes.experiment import Experiment, Stage
+from unistream_jax.recipes.export_stage import ExportStage
+from unistream_jax.recipes.quickstart import quickstart
+from unistream_jax.recipes.two_stage import Variant, teachers
+from unistream_jax.recipes.unistream_stage import UniStreamStage
+
+SEEDS = (1, 2, 3)
+STAGE_1_STEPS, STAGE_2_STEPS = 600, 600
+EARLY_STEP = STAGE_2_STEPS * 40_000 // 300_000  # Where the paper takes its early checkpoint.
+
+
+def stages(base: Experiment, seed: int) -> list[Stage]:
+    def again(stage: Stage, name: str, steps: int) -> UniStreamStage:
+        assert isinstance(stage, UniStreamStage)
+        training = replace(stage.training, steps=steps, seed=seed, validate_every=steps)
+        return replace(stage, name=f"{name}_{seed}", training=training)
+
+    tts, asr = (again(base[name], name, STAGE_1_STEPS) for name in ("tts", "asr"))
+    assert tts.tts is not None
+    # Its text runs ahead of its speech, so its window has to hold a whole utterance.
+    layout = FixedRatioLayout(voice_frames=tts.tts.layout.voice_frames, window=80)
+    made = [tts, asr, replace(tts, name=f"fixed_ratio_{seed}", tts=replace(tts.tts, layout=layout))]
+    for variant in typing.get_args(Variant):
+        unified = replace(again(base["unified"], variant, STAGE_2_STEPS), start=tts.name)
+        unified = teachers(unified, variant, tts.name, asr.name)
+        early = replace(unified.training, stop_after=EARLY_STEP)
+        made += [replace(unified, name=f"early_{unified.name}", training=early), unified]
+    return list(made)
+
+
+def experiment() -> Experiment:
+    base = quickstart()
+    shared = [base[name] for name in ("corpus", "tokenizer", "tts_latents", "asr_latents")]
+    compared = [stage for seed in SEEDS for stage in stages(base, seed)]
+    export = ExportStage(name="export_findings", model=compared[-1].name)
+    return Experiment((*shared, *compared, export))
