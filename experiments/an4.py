@@ -1,6 +1,6 @@
 """Uni-Stream on AN4: 38 minutes of real speech from 67 speakers, with 7 more held out.
 
-unistream prepare AN4 --format an4 --out data/an4
+unistream prepare AN4 --format an4 --validation-share 0.06 --out data/an4
 unistream train experiments/an4.py --data data/an4 --workdir runs/an4
 unistream eval asr --model runs/an4/export/unistream --data data/an4
 

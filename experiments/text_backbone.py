@@ -1,6 +1,6 @@
 """Streaming ASR on a pretrained text model: SmolLM2-135M with LoRA, on AN4.
 
-    unistream prepare AN4 --format an4 --out data/an4
+    unistream prepare AN4 --format an4 --validation-share 0.06 --out data/an4
     unistream train experiments/text_backbone.py --data data/an4 --workdir runs/text_backbone
 
 On one CPU core it trains in 31 minutes, to 14.9% WER on the held-out speakers.

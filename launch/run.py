@@ -7,26 +7,19 @@ import sys
 
 import tyro
 
+from unistream_jax.cli.main import reported
 from unistream_jax.cluster.launcher import run_launch
 from unistream_jax.cluster.options import Launch
 from unistream_jax.errors import UserError
 
 
 def main() -> int:
-    try:
-        launch, unknown = tyro.cli(
-            Launch, return_unknown_args=True, config=(tyro.conf.FlagCreatePairsOff,)
-        )
-        if unknown:
-            raise UserError(f"no option '{unknown[0]}'; overrides have the form name=value")
-        return run_launch(launch)
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
+    flags = (tyro.conf.FlagCreatePairsOff,)
+    launch, unknown = tyro.cli(Launch, return_unknown_args=True, config=flags)
+    if unknown:
+        raise UserError(f"no option '{unknown[0]}'; overrides have the form name=value")
+    return run_launch(launch)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(reported(main))

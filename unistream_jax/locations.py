@@ -24,7 +24,7 @@ def locate(name: str | PathLike[str]) -> Path:
     return Path(text)
 
 
-def is_remote(path: Path) -> bool:
+def is_remote(path: str | Path) -> bool:
     return str(path).startswith("gs://")
 
 

@@ -1,6 +1,6 @@
 """CycleCodec at the paper's size, on LibriTTS.
 
-    unistream prepare LibriTTS/train-* --format named --no-align --out data/libritts
+    unistream prepare LibriTTS/train-* --format libritts --no-align --out data/libritts
     unistream train experiments/paper/cyclecodec.py --data data/libritts --workdir runs/cyclecodec
 
 For one, two or four GPUs. It has not run at this size. The paper reports 11.2% WER for resynthesis,

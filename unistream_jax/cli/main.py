@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tyro
@@ -73,10 +73,15 @@ def _run(arguments: list[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    return reported(lambda: _run(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def reported(command: Callable[[], int]) -> int:
+    """Its exit status. Whatever a user can mend is one line, with no traceback."""
     try:
         with warnings.catch_warnings(category=CutOffWarning, action="always"):
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
-            return _run(list(sys.argv[1:] if arguments is None else arguments))
+            return command()
     except (UserError, PeerLost) as error:
         print(f"error: {error}", file=sys.stderr)
         return exit_status(error)

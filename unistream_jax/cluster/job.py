@@ -49,9 +49,5 @@ class Job:
         return f"{words[:31].rstrip('-')}-{short_hash(self.workdir)}"
 
 
-def is_url(location: str) -> bool:
-    return location.startswith("gs://")
-
-
 def short_hash(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from unistream_jax.cluster import jobset, local, slurm, vertex, xm
 from unistream_jax.cluster.hardware import Hardware, parse_hardware
-from unistream_jax.cluster.job import Job, is_url
+from unistream_jax.cluster.job import Job
 from unistream_jax.cluster.options import Launch, Target, split_settings
 from unistream_jax.cluster.sweep import folder_name, sweep_points
 from unistream_jax.cluster.targets import CONTAINER_TARGETS, check_reachable, choose_target
 from unistream_jax.errors import UserError
-from unistream_jax.locations import locate
+from unistream_jax.locations import is_remote, locate
 from unistream_jax.progress import say
 
 # Named platforms make a missing driver an error, where JAX would train on the CPU instead.
@@ -95,7 +95,7 @@ def _jobs(launch: Launch, hardware: Hardware) -> Iterator[Job]:
 
 
 def _absolute(location: str) -> str:
-    return location.rstrip("/") if is_url(location) else str(locate(location).absolute())
+    return location.rstrip("/") if is_remote(location) else str(locate(location).absolute())
 
 
 def _placeholder_image(launch: Launch, hardware: Hardware) -> str:

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from unistream_jax.cluster import shell
-from unistream_jax.cluster.job import RESTARTABLE, SECONDS_TO_SAVE, Job, is_url
+from unistream_jax.cluster.job import RESTARTABLE, SECONDS_TO_SAVE, Job
 from unistream_jax.cluster.membership import COORDINATOR, HOSTS, RANK
 from unistream_jax.cluster.options import Launch
+from unistream_jax.locations import is_remote
 
 _CPUS_PER_GPU = 8
 
@@ -64,7 +65,7 @@ def batch_script(job: Job, max_restarts: int) -> str:
 
 
 def log_file(job: Job) -> Path:
-    if is_url(job.workdir):
+    if is_remote(job.workdir):
         return Path.cwd() / f"slurm-{job.label}.log"
     return Path(job.workdir) / "slurm.log"
 

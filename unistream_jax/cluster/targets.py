@@ -5,9 +5,9 @@ from pathlib import PurePosixPath
 
 from unistream_jax.cluster import jobset, vertex
 from unistream_jax.cluster.hardware import Hardware
-from unistream_jax.cluster.job import is_url
 from unistream_jax.cluster.options import Launch, Target
 from unistream_jax.errors import UserError
+from unistream_jax.locations import is_remote
 
 CONTAINER_TARGETS = ("vertex", "gke")
 _OWN_OPTIONS = {
@@ -39,7 +39,7 @@ def choose_target(launch: Launch, hardware: Hardware) -> Target:
 
 def check_reachable(location: str, launch: Launch, target: Target) -> None:
     """A container sees none of this machine's files, and its own vanish with it."""
-    if target not in CONTAINER_TARGETS or is_url(location):
+    if target not in CONTAINER_TARGETS or is_remote(location):
         return
     path = PurePosixPath(posixpath.normpath(location))
     if not any(path.is_relative_to(mount) for mount in jobset.mounts(launch).values()):

@@ -80,10 +80,10 @@ class RowSource(PackedSource[_Entry]):
         self._first_id, self._seed, self._min_draws = zlib.crc32(name.encode()), seed, min_draws
         super().__init__(split, seed, hours)
         rows, entries = self.first_rows, [entry for row in self.first_rows for entry in row]
-        most = np.max([_used(row) for row in rows] or [_used([])], axis=0)
-        room = np.minimum(most * _HEADROOM if self.in_blocks else most, task.row_length)
-        self.shape = RowShape(task.row_length, *map(int, room[1:]))
-        self.padding = 1 - _used(entries)[0] / task.row_length / max(len(rows), 1)
+        self.shape = RowShape.holding(([e.needs for e in row] for row in rows), task.row_length)
+        if self.in_blocks:
+            self.shape = RowShape(*(min(int(n * _HEADROOM), task.row_length) for n in self.shape))
+        self.padding = 1 - _used(entries).length / task.row_length / max(len(rows), 1)
         frames = sum(entry.draw.label.frames for entry in entries)
         self.seconds_per_row = frames / FRAME_RATE / max(len(rows), 1)
         self.seconds = self.seconds_per_row * len(self) / self._passes
@@ -175,8 +175,8 @@ class RowSource(PackedSource[_Entry]):
         return pack_row(self.examples(row), shape)
 
 
-def _used(entries: list[_Entry]) -> list[int]:
-    return [sum(column) for column in zip((0, 0, 0), *(e.needs for e in entries), strict=True)]
+def _used(entries: list[_Entry]) -> RowShape:
+    return RowShape.used_by(entry.needs for entry in entries)
 
 
 class BranchSource(RowSource):

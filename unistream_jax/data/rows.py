@@ -1,6 +1,6 @@
 """Packed rows: the arrays that a training step sees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,13 +44,14 @@ class RowShape(NamedTuple):
         return cls(len(sequence), targets, predicts_frames * sequence.kinds.count(Kind.SPEECH))
 
     @classmethod
-    def holding(
-        cls, needs: Sequence["RowShape"], rows: Sequence[Sequence[int]], length: int
-    ) -> "RowShape":
-        """The smallest shape for every one of `rows`, which list indices into `needs`."""
-        table = np.array(needs)
-        used = [table[list(row)].sum(axis=0) for row in rows] or [np.zeros(3)]
-        return cls(length, *map(int, np.max(used, axis=0)[1:]))
+    def used_by(cls, needs: Iterable["RowShape"]) -> "RowShape":
+        return cls(*map(sum, zip((0, 0, 0), *needs, strict=True)))
+
+    @classmethod
+    def holding(cls, rows: Iterable[Iterable["RowShape"]], length: int) -> "RowShape":
+        """The smallest shape for every one of `rows`."""
+        _, targets, frames = map(max, zip((0, 0, 0), *map(cls.used_by, rows), strict=True))
+        return cls(length, targets, frames)
 
 
 @dataclass(frozen=True)

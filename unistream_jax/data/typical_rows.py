@@ -70,7 +70,7 @@ def packed_batches(examples: list[Example], rows: int, row_length: int, tts: boo
     needs = [RowShape.needed(example.sequence, tts) for example in examples]
     rng = np.random.default_rng(0)
     plan = plan_rows([need.length for need in needs], row_length, rng)
-    shape = RowShape.holding(needs, plan, row_length)
+    shape = RowShape.holding(([needs[i] for i in row] for row in plan), row_length)
     packed = [
         pack_row([examples[i] for i in plan[row]], shape) for row in rng.permutation(len(plan))
     ]

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxtyping import PyTree
 
+from unistream_jax.errors import UserError
 from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term
 from unistream_jax.train.state import Learner, Objective
@@ -15,6 +16,8 @@ Loss = Callable[[Any, PyTree, PyTree], Term]  # Of (the stage's objective, param
 
 def with_terms(stage: Any, **terms: Loss) -> Any:
     """The stage with these terms too, each at weight 1 unless its `loss_weights` names it."""
+    if not hasattr(stage, "learner"):
+        raise UserError(f"the stage '{stage.name}' trains nothing, so it takes no loss")
 
     @dataclass(frozen=True, kw_only=True)
     class Extended(type(stage)):  # type: ignore[misc]

@@ -25,15 +25,11 @@ _REMOTE_READERS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelStage(TrainingStage):
+class LearningStage(TrainingStage):
     """The learner's parameters are keyed by network, like a model folder's."""
 
-    rows: int  # Per step, over all devices.
     loss_weights: dict[str, float] = field(default_factory=dict)  # Each replaces a default.
     output: ClassVar[str] = "model"
-
-    def __post_init__(self) -> None:
-        require_positive(self, "rows")
 
     @abc.abstractmethod
     def starting_point(self, run: Run) -> ModelFolder:
@@ -62,13 +58,6 @@ class ModelStage(TrainingStage):
             readers=_REMOTE_READERS if is_remote(run.workdir) else 1,
         )
 
-    @property
-    def batch_rows(self) -> dict[str, int]:
-        return {"rows": self.rows}
-
-    def with_more_rows(self, factor: int) -> Self:
-        return replace(self, rows=factor * self.rows)
-
     def run(self, run: Run) -> None:
         start = self.starting_point(run)
         trainer = self._trainer(run, start, None)
@@ -92,3 +81,20 @@ class ModelStage(TrainingStage):
         learner = replace(learner, loss_weights={**learner.loss_weights, **self.loss_weights})
         parallelism, seed = run.experiment.parallelism, run.seed(self.name)
         return Trainer(learner, self.training, parallelism, seed, devices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStage(LearningStage):
+    """One whose batch has a single kind of row."""
+
+    rows: int  # Per step, over all devices.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rows")
+
+    @property
+    def batch_rows(self) -> dict[str, int]:
+        return {"rows": self.rows}
+
+    def with_more_rows(self, factor: int) -> Self:
+        return replace(self, rows=factor * self.rows)

@@ -27,10 +27,9 @@ from unistream_jax.streaming.pool import Served
 from unistream_jax.streaming.prompts import Prompts
 from unistream_jax.streaming.resynthesis import resynthesize
 from unistream_jax.streaming.served_weights import Precision, on_device, served
-from unistream_jax.streaming.speaking import Order, Speaking
-from unistream_jax.streaming.tts_session import Speakers, TtsSession
+from unistream_jax.streaming.speaking import Speaking
+from unistream_jax.streaming.tts_session import Speakers
 from unistream_jax.streaming.tts_step import TtsStep
-from unistream_jax.streaming.voice import Voice
 from unistream_jax.weights.model_folder import ModelFolder
 
 
@@ -98,17 +97,6 @@ class StreamingModel(Speaking):
         """Starts a stream of speech recognition."""
         return self.listeners(1).listen()
 
-    def speak(
-        self,
-        voice: Voice | None = None,
-        *,
-        language: str | None = None,
-        seed: int = 0,
-        sampling: Sampling | None = None,
-    ) -> TtsSession:
-        """Starts a stream of speech like `voice`: an audio file, or a pair (samples, rate)."""
-        return self.speakers(1, sampling).speak(voice, language=language, seed=seed)
-
     def transcribe(self, samples: ArrayLike, rate: int) -> list[HeardWord]:
         """A whole clip through one session."""
         session = self.listen()
@@ -121,15 +109,6 @@ class StreamingModel(Speaking):
         pool = self.listeners(slots)
         return pool.serve(
             (pool.listen, zip(blocks, itertools.repeat(SAMPLE_RATE))) for blocks in streams
-        )
-
-    def synthesize_all(
-        self, orders: Iterable[Order], slots: int, seed: int = 0
-    ) -> Iterator[Served[Samples]]:
-        pool = self.speakers(slots)
-        return pool.serve(
-            (functools.partial(pool.speak, x.voice, language=x.language, seed=seed), [(x.text,)])
-            for x in orders
         )
 
     def resynthesize(self, samples: ArrayLike, rate: int) -> Samples:

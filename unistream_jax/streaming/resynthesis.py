@@ -1,7 +1,5 @@
 """Speech through a speech tokenizer and back: the best that a model over it can sound."""
 
-import functools
-
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
@@ -18,18 +16,16 @@ def _round_trip(tokenizer: SpeechTokenizer, samples: Array) -> Array:
     return tokenizer.decode(tokenizer.acoustic(samples)).audio
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _step(tokenizer: SpeechTokenizer, params: PyTree, state: PyTree, chunk: Array) -> PyTree:
-    state = state or empty_state(tokenizer, _round_trip, params, chunk)
-    return apply_streaming(tokenizer, _round_trip, params, state, chunk)
+_start, _step = (jax.jit(f, static_argnums=(0, 1)) for f in (empty_state, apply_streaming))
 
 
 def resynthesize(tokenizer: SpeechTokenizer, params: PyTree, samples: Samples) -> Samples:
     """At the loudness that TTS trains on."""
     length = len(samples) + tokenizer.delay
     padded = np.pad(normalize_loudness(samples), (0, tokenizer.delay + -length % _CHUNK))
-    state, pieces = None, []
-    for chunk in padded.reshape(-1, 1, _CHUNK):
-        audio, state = _step(tokenizer, params, state, chunk)
+    chunks, pieces = padded.reshape(-1, 1, _CHUNK), []
+    state = _start(tokenizer, _round_trip, params, chunks[0])
+    for chunk in chunks:
+        audio, state = _step(tokenizer, _round_trip, params, state, chunk)
         pieces.append(audio)
     return np.concatenate(pieces, axis=1)[0, tokenizer.delay : length].clip(-1, 1)

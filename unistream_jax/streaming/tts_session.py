@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections import deque
-from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -14,9 +13,10 @@ from unistream_jax.data.sequence import Interleaved
 from unistream_jax.data.tts_layouts import Block, PendingWords
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.models.unistream.config import Sampling
-from unistream_jax.streaming.pool import Pool, Session
+from unistream_jax.streaming.pool import Pool
 from unistream_jax.streaming.prompts import Prompts
 from unistream_jax.streaming.slots import with_cache_row, with_slot
+from unistream_jax.streaming.speaking import SpeechSession
 from unistream_jax.streaming.tts_step import MAX_FRAMES, READ_WIDTH, Controls, TtsStep, readings
 from unistream_jax.streaming.voice import Voice
 from unistream_jax.text.spoken_form import SpokenText
@@ -84,12 +84,8 @@ class Speakers(Pool["TtsSession"]):
             session.receive(audio[session.slot, : counts[session.slot]], ended[session.slot])
 
 
-class TtsSession(Session[Samples]):
-    """The audio depends neither on how the text is cut into pieces, nor on other sessions.
-
-    `feed` and `close` take their text at once, and make audio as their result is iterated.
-    What one result leaves unmade comes out of the next.
-    """
+class TtsSession(SpeechSession):
+    """Its audio comes a frame at a time."""
 
     def __init__(self, pool: Speakers, language: str | None, seed: int) -> None:
         self._layout, self._lexicon = pool.model.layout, pool.lexicon
@@ -102,16 +98,6 @@ class TtsSession(Session[Samples]):
         self.frames_left = self.frames_spoken = self._tokens_fed = 0
         self._opened_last_block = False
         super().__init__(pool)
-
-    def feed(self, text: str) -> Iterator[Samples]:
-        """Takes any piece of text, even part of a word. Yields 24 kHz audio, a frame at a time."""
-        self.put(text)
-        return self._run()
-
-    def close(self) -> Iterator[Samples]:
-        """Ends the text, and yields the remaining audio."""
-        self.end()
-        return self._run()
 
     def put(self, text: str) -> None:
         self._require_open()

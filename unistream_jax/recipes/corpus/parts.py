@@ -61,7 +61,7 @@ class Crew:
 
 
 def run_parts(job: Job, out: Path, name: str, jobs: int | None, crew: Crew = Crew()) -> DataSet:
-    jobs, listing = job_count(jobs), list[str]()
+    jobs, listing, existed = job_count(jobs), list[str](), out.exists()
 
     def plan() -> list[tuple[str, int]]:
         require_vacant(out)
@@ -77,7 +77,8 @@ def run_parts(job: Job, out: Path, name: str, jobs: int | None, crew: Crew = Cre
             crew.on_leader(lambda: _join(job, out, listing))
     except UserError:
         if crew.rank == 0 and _holds_no_work(out):
-            remove_folder(out)
+            for path in [*out.iterdir()] if existed else [out]:
+                remove_folder(path) if path.is_dir() else path.unlink()
         raise
     crew.on_leader(lambda: _finish(out))
     return DataSet(out)

@@ -22,7 +22,7 @@ from unistream_jax.models.flashtts.semantic_tokenizer import SemanticTokenizer
 from unistream_jax.models.flashtts.token_to_mel import BLOCK_TOKENS, TokenToMel
 from unistream_jax.models.vocoder import Vocoder
 from unistream_jax.streaming.flashtts.mel_stream import MelStep, MelStream
-from unistream_jax.streaming.flashtts.session import FlashSession
+from unistream_jax.streaming.flashtts.session import FlashSpeakers, Parts
 from unistream_jax.streaming.flashtts.token_step import TokenStep
 from unistream_jax.streaming.flashtts.token_stream import TokenStream
 from unistream_jax.streaming.mel_player import MelPlayer
@@ -64,18 +64,14 @@ class FlashTts(Speaking):
             for part in config.networks
         }
 
-    def speak(
-        self,
-        voice: Voice | Vector | None = None,
-        *,
-        language: str | None = None,
-        seed: int = 0,
-        sampling: TokenSampling | None = None,
-    ) -> FlashSession:
-        """Starts a stream of speech. `voice` may also be a speaker vector, or its .npy file."""
-        sampling, speaker = sampling or self.sampling, self.speaker(voice)
-        tokens = self.token_stream(speaker, language, seed, sampling)
-        return FlashSession(tokens, self.mel_stream(speaker, seed, sampling), self.player())
+    def speakers(self, slots: int, sampling: TokenSampling | None = None) -> FlashSpeakers:
+        settings = sampling or self.sampling
+
+        def parts(voice: Voice | Vector | None, language: str | None, seed: int) -> Parts:
+            tokens = self.token_stream(speaker := self.speaker(voice), language, seed, settings)
+            return tokens, self.mel_stream(speaker, seed, settings), self.player()
+
+        return FlashSpeakers(parts, slots)
 
     def speaker(self, voice: Voice | Vector | None) -> Vector:
         """With no voice, that of the first utterance in training."""

@@ -1,17 +1,21 @@
 """A stream of text in, audio out."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
-from unistream_jax.errors import UserError
+from unistream_jax.audio.timebase import SAMPLE_RATE
 from unistream_jax.models.flashtts.token_to_mel import BLOCK_TOKENS
 from unistream_jax.streaming.flashtts.mel_stream import MelStream
 from unistream_jax.streaming.flashtts.token_stream import Drafting, TokenStream
 from unistream_jax.streaming.mel_player import MelPlayer
+from unistream_jax.streaming.pool import Pool
+from unistream_jax.streaming.speaking import SpeechSession
+
+Parts = tuple[TokenStream, MelStream, MelPlayer]
 
 
 @dataclass(frozen=True)
@@ -24,70 +28,82 @@ class Latency:
     first_packet: float
 
 
-class FlashSession:
-    """The audio does not depend on how the text is cut into pieces.
+class FlashSpeakers(Pool["FlashSession"]):
+    """Its streams take turns; they do not share a batch."""
 
-    `feed` and `close` take their text at once, and make audio as their result is iterated.
-    What one result leaves unmade comes out of the next.
-    """
+    def __init__(self, parts: Callable[[Any, str | None, int], Parts], slots: int) -> None:
+        super().__init__(slots)
+        self._parts = parts
 
-    def __init__(self, tokens: TokenStream, mel: MelStream, player: MelPlayer) -> None:
+    def speak(
+        self, voice: Any = None, *, language: str | None = None, seed: int = 0
+    ) -> "FlashSession":
+        """`voice` may also be a speaker vector, or its .npy file."""
+        return FlashSession(self, *self._parts(voice, language, seed))
+
+    def _advance(self, sessions: list["FlashSession"]) -> None:
+        for session in sessions:
+            session.advance()
+
+
+class FlashSession(SpeechSession):
+    def __init__(
+        self, pool: FlashSpeakers, tokens: TokenStream, mel: MelStream, player: MelPlayer
+    ) -> None:
         self._tokens, self._mel, self._player = tokens, mel, player
         self._waiting: list[int] = []
-        self._closed = self._finished = False
+        self._text_is_late = True
         self._samples, self._started, self._decoding = 0, time.perf_counter(), 0.0
         self._first_token: float | None = None
         self.latency: Latency | None = None
+        super().__init__(pool)
 
-    def feed(self, text: str) -> Iterator[Samples]:
-        """Takes any piece of text, even part of a word. Yields 24 kHz audio in packets."""
-        if self._closed:
-            raise UserError("this session is closed; start another with speak()")
+    def put(self, text: str) -> None:
+        self._require_open()
         self._tokens.text.feed(text)
         self._note_text()
-        return self._audio()
 
-    def close(self) -> Iterator[Samples]:
-        """Ends the text, and yields the remaining audio."""
+    def end(self) -> None:
         self._tokens.text.close()
-        self._closed = True
+        self._ended = True
         self._note_text()
-        return self._audio()
+
+    @property
+    def ready(self) -> bool:
+        return not (self.finished or self._text_is_late)
 
     @property
     def seconds_spoken(self) -> float:
         return self._samples / SAMPLE_RATE
 
     @property
-    def cut_offs(self) -> int:
-        return self._tokens.cut_offs
-
-    @property
     def drafting(self) -> Drafting:
         return self._tokens.drafting
 
     def _note_text(self) -> None:
+        self._text_is_late = False
         if self._first_token is None and self._tokens.text.segments:
             self._first_token = time.perf_counter() - self._started
 
-    def _audio(self) -> Iterator[Samples]:
-        while not self._finished and (block := self._next_block()) is not None:
-            started = time.perf_counter()
-            self._finished = not (block or self._mel.owes_frames)
-            audio = (
-                self._player.close() if self._finished else self._player.feed(self._mel.feed(block))
-            )
-            self._decoding += time.perf_counter() - started
-            if len(audio):
-                self._samples += len(audio)
-                self.latency = self.latency or self._latency()
-                yield np.clip(audio, -1, 1)
+    def advance(self) -> None:
+        """Makes a packet, if there is text enough."""
+        block, started = self._next_block(), time.perf_counter()
+        self._text_is_late, self.cut_offs = block is None, self._tokens.cut_offs
+        if block is None:
+            return
+        self.finished = not (block or self._mel.owes_frames)
+        audio = self._player.close() if self.finished else self._player.feed(self._mel.feed(block))
+        self._decoding += time.perf_counter() - started
+        if len(audio):
+            self._samples += len(audio)
+            self.latency = self.latency or self._latency()
+            self._output.append(np.clip(audio, -1, 1))
 
     def _next_block(self) -> list[int] | None:
         """None while the text is late."""
         while (missing := BLOCK_TOKENS - len(self._waiting)) > 0:
             if not (more := self._tokens.take(missing)):
-                if not self._closed:
+                if not self._ended:
                     return None
                 break
             self._waiting += more

@@ -1,0 +1,111 @@
+"""Faults that users of other speech toolkits report, tried on the smoke model.
+
+The others of that list are tested beside their subject: numbers and lost letters (text/), endless
+loops, full caches, leaks and recompiling (streaming/), resuming (train/, cluster/), Windows files
+(corpora/), codebook collapse (layers/), and scoring (evaluation/).
+"""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import unistream_jax as us
+from tests.conftest import ROOT
+from unistream_jax.audio.files import write_audio
+from unistream_jax.cli.main import main
+from unistream_jax.corpora.tones import hum_words
+from unistream_jax.evaluation import signal_scores
+from unistream_jax.labels.forced_alignment import Alphabet, align_words
+from unistream_jax.text.spoken_form import spoken_words
+
+RNG = np.random.default_rng(0)
+
+
+def hummed(text):
+    return hum_words("x", text.split(), "low", RNG).audio, 24000
+
+
+@pytest.fixture(scope="module")
+def model(smoke):
+    return us.load(smoke / "export/unistream")
+
+
+def said(model, text, voice=hummed("mi do")):
+    return [word.text for word in model.transcribe(model.synthesize(text, voice), 24000)]
+
+
+def test_one_word_is_audible_and_none_gives_no_audio(model):
+    assert all(model.synthesize(text, hummed("mi do")).std() > 0.01 for text in ("Do.", "re"))
+    assert [len(model.synthesize(text)) for text in ("", "...")] == [0, 0]
+
+
+def test_a_long_prompt_is_cut_and_its_words_do_not_leak(model):
+    samples = np.tile(hummed("fa fa fa")[0], 45)
+    assert "fa" not in (heard := said(model, "do re do", (samples, 24000))) and heard
+    np.testing.assert_allclose(
+        *(model.synthesize("do", (x, 24000)) for x in (samples, np.tile(samples, 2))), atol=0.02
+    )
+
+
+def test_the_last_word_is_spoken_and_then_it_stops_by_itself(model, recwarn):
+    texts = [
+        " ".join([*["do", "re", "do"][:count], "fa" + end])
+        for count in range(4)
+        for end in ("", ".")
+    ]
+    assert sum(said(model, text)[-1:] == ["fa"] for text in texts) >= 7
+    assert not [warning for warning in recwarn if warning.category is us.CutOffWarning]
+
+
+def test_streamed_audio_has_no_header_and_only_whole_samples(smoke, model, capsysbinary):
+    assert (
+        main(["speak", "--model", f"{smoke}/export/unistream", "--text", "do re mi", "--out", "-"])
+        == 0
+    )
+    pcm = np.frombuffer(capsysbinary.readouterr().out, "<i2")
+    np.testing.assert_allclose(pcm / 32767, model.synthesize("do re mi"), atol=1e-4)
+
+
+def test_mains_hum_is_no_speech(model):
+    time = np.arange(30 * 24000) / 24000
+    assert model.transcribe(0.003 * np.sin(2 * np.pi * 50 * time), 24000) == []
+
+
+def test_a_second_process_compiles_nothing_large(smoke, tmp_path):
+    write_audio(tmp_path / "a.wav", hummed("do re mi")[0])
+    command = [
+        sys.executable,
+        "-m",
+        "unistream_jax",
+        "transcribe",
+        "--model",
+        smoke / "export/unistream",
+        tmp_path / "a.wav",
+    ]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX")}
+    environment |= {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_LOG_COMPILES": "1",
+        "JAX_PLATFORMS": "cpu",
+    }
+    first, second = (
+        subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True).stderr
+        for _ in range(2)
+    )
+    assert [log.count("cache hit for 'jit___call__'") for log in (first, second)] == [0, 2]
+
+
+def test_numbers_and_prices_get_ordered_times():
+    words = [" ".join(spoken_words(word)) for word in ["1999", "cost", "£4.20", "&", "12"]]
+    alphabet = Alphabet(["<pad>", "|", *"abcdefghijklmnopqrstuvwxyz"], 0, 1)
+    timing = align_words(np.log(RNG.dirichlet(np.ones(28), 200)), words, alphabet, 0.02)
+    assert (np.diff(timing.times.ravel()) > -1e-9).all() and not timing.guessed.any()
+
+
+def test_pesq_survives_three_minutes():
+    pytest.importorskip("pesq")
+    samples = np.resize(hummed("do re mi fa")[0], 180 * 24000)
+    assert signal_scores.pesq(samples, samples) > 4
