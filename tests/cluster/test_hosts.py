@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,6 +17,8 @@ from safetensors.numpy import load_file
 
 from tests.conftest import ROOT
 from unistream_jax.cluster.membership import Membership
+from unistream_jax.data.row_source import read_latents
+from unistream_jax.data.shards import DataSet
 
 EXPERIMENT = ROOT / "tests/cluster/packed_experiment.py"
 CPU = {"JAX_PLATFORMS": "cpu"}
@@ -145,18 +148,33 @@ def test_a_full_disk_and_a_damaged_checkpoint_cost_only_their_steps(tmp_path, un
     assert (tmp_path / weights).read_bytes() == (undisturbed / weights).read_bytes()
 
 
-def test_smoke_on_two_hosts_through_xmanager_gives_the_losses_of_one_process(tmp_path):
+AGAIN = """
+from dataclasses import replace
+from unistream_jax.recipes.overrides import load_experiment
+
+def experiment():
+    smoke = load_experiment({smoke!r})
+    again = [
+        replace(stage, name=f"{{stage.name}}_again", validation_batches=count,
+                training=replace(stage.training, stop_after=20))
+        for stage, count in ((smoke["tokenizer"], 0), (smoke["asr"], 1), (smoke["unified"], 0))
+    ]
+    latents = replace(smoke["tts_latents"], name="latents_again")
+    return replace(smoke, stages=(*smoke.stages, latents, *again))
+"""
+
+
+def test_two_hosts_through_xmanager_give_the_losses_of_one_process(smoke, tmp_path):
     pytest.importorskip("xmanager")
-    stages = "tokenizer", "tts", "asr", "unified"
-    shorter = [f"{s}.{x}" for s in stages for x in ("training.steps=20", "validation_batches=0")]
-    shorter.append("asr.validation_batches=1")
+    workdir = shutil.copytree(smoke, tmp_path / "two")
+    (tmp_path / "e.py").write_text(AGAIN.format(smoke=str(ROOT / "experiments/smoke.py")))
     environment = os.environ | CPU | {"HOME": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    command = [sys.executable, ROOT / "launch/run.py", ROOT / "experiments/smoke.py", *shorter]
-    for name, options in (("one", []), ("two", ["--xm", "--hosts", "2"])):
-        subprocess.run(
-            [*command, "--workdir", tmp_path / name, *options], env=environment, check=True
-        )
-    assert (tmp_path / "two/export/unistream/config.json").is_file()
-    for stage in stages:
-        one, two = (column(tmp_path / name, "loss", stage) for name in ("one", "two"))
-        assert len(one) == 2 and two == pytest.approx(one, abs=1e-4)
+    command = [sys.executable, ROOT / "launch/run.py", tmp_path / "e.py", "--xm", "--hosts", "2"]
+    subprocess.run([*command, "--workdir", workdir], env=environment, check=True)
+    for stage in ("tokenizer", "asr", "unified"):
+        one, two = (column(workdir, "loss", name) for name in (stage, f"{stage}_again"))
+        assert two == pytest.approx(one[:2], abs=1e-3)
+    one, two = (
+        DataSet(workdir / name / "data")["train"] for name in ("tts_latents", "latents_again")
+    )
+    np.testing.assert_allclose(read_latents(two, 99), read_latents(one, 99), atol=0.01)

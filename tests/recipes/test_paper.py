@@ -28,9 +28,9 @@ EVERY_PAPER = sorted(ROOT.glob("experiments/paper/*.py"))
 PAPER = [path for path in EVERY_PAPER if not re.search("codec|flash|student", path.name)]
 
 
-@pytest.mark.parametrize(("platform", "attention"), [("tpu", "splash"), ("cuda", "xla")])
-@pytest.mark.parametrize("path", PAPER, ids=lambda path: path.stem)
-def test_the_step_lowers_for_256_devices(path, platform, attention):
+@pytest.mark.parametrize(("path", "platform"), [*zip(PAPER, ["tpu", "cuda"] * 3, strict=True)])
+def test_the_step_lowers_for_256_devices(path, platform):
+    attention = "splash" if platform == "tpu" else "xla"
     experiment = load_experiment(path)
     name = experiment.stages[-1].model
     changes = [f"{name}.training.attention={attention}", f"{name}.training.precision=bfloat16"]

@@ -116,9 +116,8 @@ def test_stage_two_starts_from_the_tts_specialist_and_runs_without_teachers(
         "training.learning_rate=1e-6",
     )
     overrides = [f"unified.{change}" for change in changes]
-    assert (
-        unistream("train", "experiments/smoke.py", "--workdir", workdir, *overrides).returncode == 0
-    )
+    command = "train", "experiments/smoke.py", "--workdir", workdir, *overrides
+    assert unistream(*command, JAX_DISABLE_MOST_OPTIMIZATIONS="1").returncode == 0
     logged = json.loads((workdir / "unified/metrics.jsonl").read_text())
     assert logged["loss"] == pytest.approx(
         sum(logged[name] for name in ("diffusion", "stop_ce", "asr_ce", "word_ce"))
