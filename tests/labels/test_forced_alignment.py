@@ -69,7 +69,10 @@ def test_hub_models_find_pipers_known_times():
     clips = Clips([Label("x", "", 0, None)] * len(said), [u.audio for u in said])
     true = np.array([(word.start, word.end) for u in said for word in u.words])
     batched = _Ctc("batched", Wav2Vec2(batch_seconds=6))
-    for source, error in ((batched, 0.045), (open_evidence("openai/whisper-tiny"), 0.1)):
+    for source, error in ((batched, 0.045), (open_evidence("openai/whisper-tiny"), 0.08)):
         timings = source.times(clips, [u.text.split() for u in said])
-        assert np.abs(np.concatenate([t.times for t in timings]) - true).mean() < error
+        assert (
+            np.abs(np.concatenate([t.times for t in timings]) - source.trust.bias - true).mean()
+            < error
+        )
         assert jiwer.cer([u.text for u in said], [t.lower() for t in source.texts(clips)]) < 0.25

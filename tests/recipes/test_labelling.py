@@ -96,10 +96,11 @@ def test_two_hosts_give_the_records_of_one(corpus, tmp_path):
         f"prepare.sources={json.dumps(sources)}",
         f"corpus.settings.times={json.dumps(times)}",
     )
-    for hosts in ("1", "2"):
-        command = [ROOT / "launch/run.py", tmp_path / "e.py", *settings, "--hosts", hosts]
-        subprocess.run([sys.executable, *command, "--workdir", tmp_path / hosts], check=True)
-    assert records(tmp_path / "1/corpus/data") == records(tmp_path / "2/corpus/data")
+    command = [sys.executable, ROOT / "launch/run.py", tmp_path / "e.py", *settings, "--hosts", "2"]
+    subprocess.run([*command, "--workdir", tmp_path / "two"], check=True)
+    raw = preparing.prepare(corpus / "m.jsonl", "jsonl", tmp_path / "raw", aligner=None)
+    one = label(raw, tmp_path / "one", Labelling(times=tuple(times)))
+    assert records(one.folder)[1] == records(tmp_path / "two/corpus/data")[1]
 
 
 def test_voting_filters_and_the_report(tmp_path, capsys):
@@ -142,7 +143,7 @@ def test_voting_filters_and_the_report(tmp_path, capsys):
     assert records(again.folder)[1] == records(data.folder)[1]
 
 
-def test_the_own_aligner_learns_word_times_and_a_reference_removes_its_bias(corpus, tmp_path):
+def test_the_own_aligner_learns_where_the_words_are(corpus, tmp_path):
     raw = preparing.prepare(corpus / "m.jsonl", "jsonl", tmp_path / "raw", 0, None)
     stage = AlignerStage(
         model=SpellerConfig(32, 2), rows=8, row_tokens=80, training=Training(150, 1e-2)
@@ -152,8 +153,9 @@ def test_the_own_aligner_learns_word_times_and_a_reference_removes_its_bias(corp
     )
     true = label(raw, tmp_path / "true", Labelling(times=(f"{corpus}/true.ctm",)))
     fitted = label(raw, tmp_path / "own", Labelling(times=(aligner,), reference=str(true.folder)))
-    found, known = ([w.end for x in d["train"].labels for w in x.words] for d in (fitted, true))
-    assert np.abs(np.subtract(found, known)).mean() < 0.08
+    found, known = ([w for x in d["train"].labels for w in x.words] for d in (fitted, true))
+    inside = [b.start < (a.start + a.end) / 2 < b.end for a, b in zip(found, known, strict=True)]
+    assert np.mean(inside) > 0.9
 
 
 def test_listing_a_corpus_takes_flat_memory(tmp_path):

@@ -189,8 +189,10 @@ def test_a_model_that_never_stops_is_cut_off_and_says_so():
     params = with_rows(
         {MARKERS.speech_end: table[MARKERS.frame], MARKERS.chunk_end: 0, MARKERS.eos: 0}
     )
-    with pytest.warns(CutOffWarning, match="did not stop speaking"):
-        assert len(model(params).synthesize("do re mi")) == 2 * 6 * FRAME_SAMPLES
+    for count, end in itertools.product(range(1, 6), ["", "."]):  # The last word gets its block.
+        with pytest.warns(CutOffWarning, match="did not stop speaking"):
+            audio = model(params).synthesize(" ".join(["do"] * count) + end)
+        assert len(audio) == (count + 1) // 2 * 6 * FRAME_SAMPLES
     with pytest.warns(CutOffWarning, match="did not stop speaking"):
         assert len(model(params, tts=FIXED).synthesize("do re mi fa")) == 4 * 8 * FRAME_SAMPLES
     session = model(params).listen()

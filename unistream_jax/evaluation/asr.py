@@ -62,7 +62,8 @@ def evaluate_asr(
 
     def clips(n: int) -> list[Clip]:
         estimated = [Word(word.text, word.start, word.end) for word in words[n]]
-        return [Clip("Recording", split.audio(indices[n]), labels[n].words or estimated)]
+        name = "Recording" if labels[n].words else "Recording, under the words that were heard"
+        return [Clip(name, split.audio(indices[n]), labels[n].words or estimated)]
 
     settings = {"task": "asr", "model": model.name, "split": split.name}
     settings |= {"protocol": rules.name, "normalizer": rules.normalizer}

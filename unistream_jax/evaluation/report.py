@@ -44,6 +44,8 @@ def sections(result: Result) -> Iterator[Markup]:
                 axes.hist([item[name] for item in items if item.get(name) is not None], 20)
                 axes.set(xlabel=_SPREADS[name], ylabel="Utterances")
             yield embedded(every, "How the scores are spread")
+    if "wer" in shown:
+        yield tag("p", "Errors: ", tag("del", "not heard"), " ", tag("ins", "heard instead"))
     order = sorted(
         range(len(items)), key=lambda n: (-items[n].get("wer", 0), items[n].get("similarity") or 0)
     )

@@ -44,7 +44,7 @@ class Clips:
 class Evidence(abc.ABC):
     name: str
 
-    trust = Trust()  # Where no reference says better.
+    trust = Trust()  # Where no reference says better. The models' are from Piper's speech.
     listens = True
 
     @abc.abstractmethod
@@ -113,14 +113,14 @@ class _Ctc(Evidence):
 
 
 class _Speller(_Ctc):
-    trust = Trust((0.04, 0.04))
+    trust = Trust((0.03, 0.03), bias=(0.075, 0.08))
 
 
 @dataclass
 class _Whisper(Evidence):
     model: Whisper
 
-    trust = Trust((0.05, 0.05))
+    trust = Trust((0.05, 0.05), bias=(-0.11, -0.13))
 
     def texts(self, clips: Clips) -> Sequence[str | None]:
         return self.model.transcribe(clips.audio, clips.languages)

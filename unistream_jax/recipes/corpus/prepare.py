@@ -21,6 +21,7 @@ from unistream_jax.data.shard_writer import PartWriter
 from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import UserError
 from unistream_jax.judges.wav2vec2 import DEFAULT_MODEL
+from unistream_jax.labels.merge import merge
 from unistream_jax.labels.timing import Unaligned
 from unistream_jax.progress import say
 from unistream_jax.recipes.corpus.evidence import GROUP_SECONDS, Clips, Evidence, open_evidence
@@ -133,10 +134,13 @@ class _Preparing(Job):
         clips = Clips(labels, [decode_flac(record.audio) for record in todo.values()])
         timings = self._evidence.times(clips, said)
         for (index, record), words, timing in zip(todo.items(), written, timings, strict=True):
-            if isinstance(timing, Unaligned):
-                group[index] = Problem(f"{record.origin}: {timing}")
-            else:
+            try:
+                if isinstance(timing, Unaligned):
+                    raise timing
+                timing = merge([timing], [self._evidence.trust], record.label.seconds)
                 group[index] = record._replace(label=record.label.timed(words, timing))
+            except Unaligned as reason:
+                group[index] = Problem(f"{record.origin}: {reason}")
         return group
 
 
