@@ -35,6 +35,7 @@ def said(pieces, language=None):
             "(21st) at 9:05, -3° in the 1980s",
             "(twenty first) at nine oh five, minus three degrees in the nineteen eighties",
         ),
+        ("№ 2 at 74 ℃", "number two at seventy four degrees Celsius"),
         ("10-20 of 007, B12", "ten to twenty of zero zero seven, B twelve"),
     ],
 )

@@ -123,7 +123,7 @@ def _read_cuts(path: Path) -> Iterator[Utterance | Problem]:
     shar = path.with_name(re.sub(r"cuts(\.\d+).*", r"recording\1.tar", path.name, flags=re.I))
 
     def utterances(cut: _Cut) -> Iterator[Utterance]:
-        if cut.type not in ("MonoCut", "MultiCut", "Cut"):
+        if cut.type.strip().lower() not in ("monocut", "multicut", "cut"):
             raise UserError(f"{cut.id}: a {cut.type} cannot be read; store its audio with lhotse")
         if not (cut.recording and cut.recording.sources):
             raise UserError(f"{cut.id}: is no cut with a recording")

@@ -97,7 +97,8 @@ _RULES = [
         lambda n: _say(int(n.replace(",", "")), "ordinal"),
     ),
     (r"(?<!\d)(\d{1,3}0)'?s\b", _decade),
-    (r"#(?=\d)", lambda: "number"),
+    (r"#(?=\d)|№", lambda: "number"),
+    (r"°([CF])\b", lambda scale: "degrees " + {"C": "Celsius", "F": "Fahrenheit"}[scale.upper()]),
     (f"({_NUMBER})", _number),
     (f"([{re.escape(''.join(_SYMBOLS))}])", _SYMBOLS.get),
 ]
@@ -106,7 +107,7 @@ _PATTERNS = [(re.compile(pattern, re.IGNORECASE), say) for pattern, say in _RULE
 
 def in_english(word: str) -> str:
     """What is said has spaces around it. The rest stays as it is."""
-    word = re.sub("[¼-¾⅐-⅞]", lambda sign: " " + unicodedata.normalize("NFKC", sign[0]), word)
+    word = re.sub("[¼-¾⅐-⅞℃℉]", lambda sign: " " + unicodedata.normalize("NFKC", sign[0]), word)
     for pattern, say in _PATTERNS:
         word = pattern.sub(lambda match, say=say: f" {say(*match.groups())} ", word)  # type: ignore[misc]
     return word
