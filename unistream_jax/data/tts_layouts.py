@@ -93,8 +93,9 @@ class _TtsLayout(abc.ABC):
 
 
 def _add_voice(out: Interleaved, markers: Markers, frames: int) -> Interleaved:
-    out.add([markers.speech_start]).add([markers.frame] * frames, Kind.VOICE)
-    return out.add([markers.speech_end])
+    return out.add_frames(
+        markers.speech_start, markers.frame, frames, markers.speech_end, Kind.VOICE
+    )
 
 
 def _spoken_tokens(words: Sequence[Sequence[int]], ends: Sequence[int], frames: int) -> list[int]:

@@ -14,11 +14,11 @@ from unistream_jax.weights.model_folder import ModelFolder
 _NAMES = {StreamingModel: "Uni-Stream", Codec: "CycleCodec", FlashTts: "FlashTTS"}
 
 
-def load(folder: str | PathLike[str], precision: str = "auto") -> Any:
+def load(folder: str | PathLike[str], precision: Any = "auto") -> Any:
     return load_as(folder, *_NAMES, precision=precision)
 
 
-def load_as(folder: str | PathLike[str], *kinds: type, precision: str = "auto") -> Any:
+def load_as(folder: str | PathLike[str], *kinds: type, precision: Any = "auto") -> Any:
     """Refuses a system of another kind."""
     use_compilation_cache()
     opened = ModelFolder.open(locate(folder), lazy=True)
