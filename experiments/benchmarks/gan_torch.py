@@ -109,10 +109,8 @@ class Peer:
         name, count = "cyclecodec/decoder", len(self.codec.networks.block_taps)
         x = self.conv(f"{name}/stem", x)
         for stage, stride in enumerate(self.codec.networks.strides):
-            weights, padding = (
-                self.normed(f"{name}/Upsample_{stage}", 1),
-                (resampling_taps(stride) - stride) // 2,
-            )
+            weights = self.normed(f"{name}/Upsample_{stage}", 1)
+            padding = (resampling_taps(stride) - stride) // 2
             x = F.conv_transpose1d(F.leaky_relu(x, 0.1), *weights, stride, padding)
             blocks = range(stage * count, (stage + 1) * count)
             x = sum(self.block(f"{name}/ResidualBlock_{n}", x) for n in blocks) / count

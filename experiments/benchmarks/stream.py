@@ -139,7 +139,7 @@ def floor_ms(model: StreamingModel, row: str) -> float:
             "/encoder/": 1,
             "/semantic/": 1,
             "backbone/": 1 + CHUNK_TOKENS,
-            "embedding": 1 + CHUNK_TOKENS,
+            "text_head/": 1 + CHUNK_TOKENS,
         }
     weights = flatten_dict(model._params, sep="/").items()
     read = sum(
@@ -222,9 +222,7 @@ def main() -> None:
     )
     parser.add_argument("--preset", choices=PRESETS, default="small")
     parser.add_argument("--tokenizer", choices=["vibevoice", "spectral"], default="vibevoice")
-    parser.add_argument(
-        "--variants", nargs="+", choices=OURS + PEERS, default=["auto", "int8", *PEERS]
-    )
+    parser.add_argument("--variants", nargs="+", choices=OURS + PEERS, default=[*OURS[1:], *PEERS])
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--slots", type=int, default=1, help="streams in our batch")
     parser.add_argument("--repeats", type=int, default=3, help="chunks, and blocks of speech")

@@ -13,10 +13,8 @@ _PROMPT_TOKENS, _WARM_UP = 32, 3
 class Peer:
     def __init__(self, checkpoint: str, variant: str) -> None:
         mode, precision = variant.split("-")
-        self.device, self.dtype = (
-            "cuda" if torch.cuda.is_available() else "cpu",
-            getattr(torch, precision),
-        )
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.dtype = getattr(torch, precision)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         loader = transformers.VibeVoiceForConditionalGeneration
@@ -64,10 +62,8 @@ class Peer:
 
     def chunk_ms(self, samples: np.ndarray, tokens: int, chunks: int) -> float:
         """transformers has no streaming ASR, so this is the same work on its modules and caches."""
-        parts, audio = (
-            self.model.model,
-            torch.tensor(samples)[None, None].to(self.device, self.dtype),
-        )
+        parts = self.model.model
+        audio = torch.tensor(samples)[None, None].to(self.device, self.dtype)
         embed, cache, times = parts.language_model.embed_tokens, transformers.DynamicCache(), []
         sound = meaning = None
         for _ in range(_WARM_UP - 1 + chunks):

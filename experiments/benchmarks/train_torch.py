@@ -160,10 +160,8 @@ class Objective:
     def tts(self, batch: Batch, student: Network, teacher: Network | None) -> list[torch.Tensor]:
         acoustic = self.sampled(batch)
         clean = acoustic[batch.speech].repeat_interleave(DRAWS, 0)
-        times, noise = (
-            torch.randint(diffusion.TIMES, (len(clean),), device=DEVICE),
-            torch.randn_like(clean),
-        )
+        times = torch.randint(diffusion.TIMES, (len(clean),), device=DEVICE)
+        noise = torch.randn_like(clean)
         a, s = self.signal[times, None], self.noise[times, None]
 
         def predict(model: Network) -> tuple[torch.Tensor, torch.Tensor]:

@@ -46,10 +46,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2.0)
     parser.add_argument("--steps", type=int, default=600)
     options = parser.parse_args()
-    clip, data = (
-        read_audio(options.clip)[: round(options.seconds * SAMPLE_RATE)],
-        options.workdir / "data",
-    )
+    clip = read_audio(options.clip)[: round(options.seconds * SAMPLE_RATE)]
+    data = options.workdir / "data"
     if not data.exists():  # The codec stage needs two speakers, so the clip stands for both.
         store_utterances([Utterance(name, clip, name) for name in "ab"], data)
 

@@ -53,10 +53,8 @@ def main() -> None:
         if seconds >= 300:
             break
         indices, seconds = [*indices, index], seconds + split.labels[index].seconds
-    clips, texts = (
-        [split.audio(index) for index in indices],
-        [split.labels[n].text for n in indices],
-    )
+    clips = [split.audio(index) for index in indices]
+    texts = [split.labels[n].text for n in indices]
     heard: list[list[str]] = [[] for _ in range(12)]
 
     def listen() -> Iterator[float]:

@@ -52,10 +52,8 @@ WORDS = st.lists(st.sampled_from(["ab", "b", "cab"]), min_size=1, max_size=9).ma
 
 @given(st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=4))
 def test_corpus_rates_equal_jiwers(pairs):
-    found, texts = (
-        metrics.scores([PROTOCOLS["plain"].errors(*p) for p in pairs]),
-        [*map(list, zip(*pairs, strict=True))],
-    )
+    found = metrics.scores([PROTOCOLS["plain"].errors(*p) for p in pairs])
+    texts = [*map(list, zip(*pairs, strict=True))]
     assert [found["wer"], found["cer"]] == pytest.approx(
         [100 * jiwer.wer(*texts), 100 * jiwer.cer(*texts)], abs=1e-3
     )

@@ -87,10 +87,8 @@ def test_fsq_numbers_every_combination_once():
 
 def test_the_vocoder_streams_as_it_runs_whole():
     vocoder = Vocoder(VocoderConfig(32, (16, 20), (3,), (1, 3)))
-    params, mel = (
-        random_weights(vocoder.config.init_params),
-        RNG.uniform(0, 3, (23, 80)).astype("f"),
-    )
+    params = random_weights(vocoder.config.init_params)
+    mel = RNG.uniform(0, 3, (23, 80)).astype("f")
     whole = jax.jit(lambda: apply_streaming(vocoder, "__call__", params, {}, mel[None])[0][0])()
     player = MelPlayer.by_vocoder(vocoder, params, size=3)
     pieces = [*map(player.feed, np.split(mel, [1, 1, 9])), player.close()]

@@ -52,10 +52,8 @@ def test_it_hums_held_out_texts_with_several_tokens_a_pass(toy, capsys):
 
 
 def test_the_language_decides_how_a_text_sounds(toy, tmp_path, capsys):
-    out, command = (
-        tmp_path / "a.wav",
-        ["speak", "--model", f"{toy}/export/flashtts", "--text", "do re"],
-    )
+    out = tmp_path / "a.wav"
+    command = ["speak", "--model", f"{toy}/export/flashtts", "--text", "do re"]
     for language, heard in {"up": "do re", "DOWN": "fa mi"}.items():
         assert main([*command, "--language", language, "--out", str(out)]) == 0
         assert HumJudge().hear(read_audio(out), "up") == heard

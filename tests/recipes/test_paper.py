@@ -122,10 +122,8 @@ def test_the_whole_recipe_runs_from_toy_checkpoints_and_exports_to_transformers(
     padded = (
         np.pad(clip, (0, -len(clip) % 3200))[None] * 10 ** (-25 / 20) / np.sqrt(np.mean(clip**2))
     )
-    module, weights = (
-        tokenizer.config.speech_tokenizer.module(),
-        tokenizer.params["speech_tokenizer"],
-    )
+    module = tokenizer.config.speech_tokenizer.module()
+    weights = tokenizer.params["speech_tokenizer"]
     offline = np.concatenate(
         jax.jit(lambda: apply_streaming(module, "encode", weights, {}, padded)[0])(), axis=-1
     )[0]

@@ -68,10 +68,8 @@ def test_it_trains_as_the_backbone_of_both_tasks(imported, smoke, unistream, tmp
     trained, base = (
         ModelFolder.open(path, lazy=True) for path in (workdir / "adapted/model", imported)
     )
-    table, old = (
-        np.asarray(trained.params["unistream"]["embedding"]),
-        base.params["language_model"]["embedding"],
-    )
+    table = np.asarray(trained.params["unistream"]["embedding"])
+    old = base.params["language_model"]["embedding"]
     assert len(table) > trained.config.unistream.markers.last > old.shape[0]
     np.testing.assert_array_equal(table[: old.shape[0]], np.asarray(old, np.float32))
 

@@ -107,10 +107,8 @@ def test_the_commands_agree_with_python(files, tmp_path, monkeypatch):
     out, codec = tmp_path / "out.wav", us.load("model")
     assert main(["encode", "--model", "model", "a.wav", "--out", f"{tmp_path}/a.codes"]) == 0
     assert (tmp_path / "a.codes").stat().st_size == 2 * 600 // 8 + 4 * 8 + 36
-    resynthesis, converted = (
-        codec.decode(Encoded.open("a.codes")),
-        codec.convert("a.wav", "voice.wav"),
-    )
+    resynthesis = codec.decode(Encoded.open("a.codes"))
+    converted = codec.convert("a.wav", "voice.wav")
     assert np.abs(converted - resynthesis).max() > 1e-3
     for command, wanted in {
         f"decode {tmp_path}/a.codes": resynthesis,

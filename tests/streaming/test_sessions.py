@@ -298,13 +298,27 @@ def test_distances_stay_exact_after_months_of_a_stream():
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 def test_narrow_weights_give_nearly_the_same_logits(precision, monkeypatch):
     monkeypatch.setattr(served_weights, "SMALLEST_NARROWED", 1)
-    weights = served_weights.served(
-        PARAMS["unistream"], precision.replace("int8", "f4"), precision == "int8"
-    )
+    weights = served_weights.served(PARAMS["unistream"], precision)
     assert weights["backbone"]["layer_1"]["mlp"]["gate_up_proj"]["rows"].dtype == precision
     logits = jax.jit(lambda params: toys.MODEL.with_params(params)(np.array([[3]])))
     found, exact = logits(weights), logits(PARAMS["unistream"])
     assert 0 < np.linalg.norm(found - exact) < 0.03 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("precision, activations", [("int8", "float32"), ("bfloat16", "bfloat16")])
+def test_narrow_sessions_follow_the_exact_ones(precision, activations, monkeypatch):
+    """The second is what an accelerator runs."""
+
+    def results(model):
+        steps = record(monkeypatch, AsrStep, "__call__")
+        model.transcribe(NOISE[:4000], 24000)
+        return steps[0].log_probs[0, 0], np.std(next(model.speak(VOICE).feed(TEXT)))
+
+    exact = results(model())
+    monkeypatch.setattr(served_weights, "SMALLEST_NARROWED", 1)
+    monkeypatch.setattr("unistream_jax.streaming.model.activation_dtype", lambda _: activations)
+    found = results(StreamingModel(ModelFolder(CONFIG, PARAMS, toys.TEXT), precision=precision))
+    assert found != exact and found == pytest.approx(exact, rel=0.1)
 
 
 def test_a_branch_without_weight_is_left_out_and_changes_nothing():

@@ -31,10 +31,8 @@ def test_lora_starts_as_its_base_learns_and_merges_to_the_same_model():
     before = trainer.validate(state, [batch])["loss"]
     for _ in range(20):
         state, _ = trainer.step(state, batch)
-    after, merged = (
-        trainer.validate(state, [batch])["loss"],
-        adaptation.merged(jax.device_get(state.params)),
-    )
+    after = trainer.validate(state, [batch])["loss"]
+    merged = adaptation.merged(jax.device_get(state.params))
     plain = jax.jit(base.objective.__call__)(merged, {}, batch, trainer._validation_key)
     assert after < 0.8 * before and plain["asr_ce"].mean == pytest.approx(after, rel=1e-4)
 

@@ -133,13 +133,17 @@ class EvalTts(SamplingOptions, _Eval):
         panel = Panel(
             OwnEars(model) if self.judge == "self" else self.judge, self.speakers, self.quality
         )
-        options = {
-            "seed": self.seed,
-            "folder": self.out,
-            "slots": self.slots,
-            "words_per_second": self.pace,
-        }
-        self.finish(evaluate_tts(model, cases, panel, self.protocol, **options))  # type: ignore[arg-type]
+        result = evaluate_tts(
+            model,
+            cases,
+            panel,
+            self.protocol,
+            seed=self.seed,
+            folder=self.out,
+            slots=self.slots,
+            words_per_second=self.pace,
+        )
+        self.finish(result)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,11 +173,9 @@ class EvalCodec(_EvalCodec):
         from unistream_jax.streaming.loading import load_as
         from unistream_jax.streaming.model import StreamingModel
 
-        split, model, panel = (
-            self.utterances(),
-            load_as(self.model, Codec, StreamingModel),
-            self.panel(),
-        )
+        split = self.utterances()
+        model = load_as(self.model, Codec, StreamingModel)
+        panel = self.panel()
         self.claim(split)
         scores: dict[str, Any] = {}
         for name in self.scores:

@@ -39,10 +39,8 @@ class LabelData:
 
         given = {field.name: getattr(self, field.name) for field in fields(Filters)}
         filters = Filters(**{name: value for name, value in given.items() if value is not None})
-        settings, out = (
-            Labelling(self.hypotheses, self.times, self.reference, filters),
-            locate(self.out),
-        )
+        settings = Labelling(self.hypotheses, self.times, self.reference, filters)
+        out = locate(self.out)
         label(DataSet(self.data), out, settings, self.jobs)
         for split, outcome, utterances, hours in label_report.outcomes(out):
             print(f"{split}: {utterances} utterances, {hours:.3f} h: {outcome}")

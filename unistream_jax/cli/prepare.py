@@ -37,10 +37,8 @@ class Prepare:
 
         if not self.sources:
             raise UserError("prepare needs a manifest or a folder to read")
-        out, options = (
-            locate(self.out),
-            (self.validation_share, self.aligner if self.align else None),
-        )
+        out = locate(self.out)
+        options = self.validation_share, self.aligner if self.align else None
         data = prepare(
             self.sources, self.format.lower(), out, *options, subset=self.subset, jobs=self.jobs
         )

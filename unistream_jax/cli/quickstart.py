@@ -9,7 +9,10 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-_SMALL_JUDGES = "--judge facebook/wav2vec2-base-960h --speakers resemblyzer --quality none"
+_SCORING = (
+    "--split test-sentences --judge facebook/wav2vec2-base-960h --speakers resemblyzer "
+    "--quality none"
+)
 
 
 @dataclass(frozen=True)
@@ -55,16 +58,7 @@ class Quickstart:
         for command in (
             ("speak", *model, "--voice", show.voices[0], "--text", text, "--out", out),
             ("transcribe", *model, "--json", out),
-            (
-                "eval",
-                "tts",
-                *model,
-                "--data",
-                show.data,
-                "--split",
-                "test-sentences",
-                *_SMALL_JUDGES.split(),
-            ),
+            ("eval", "tts", *model, "--data", show.data, *_SCORING.split()),
         ):
             print("  " + shlex.join([program, *map(str, command)]))
         print("The last one asks outside judges, and needs the 'judges' extra.")

@@ -30,7 +30,7 @@ class Speak(SamplingOptions):
     """Without it, standard input is read as it arrives."""
     seed: int = 0
     precision: str = "auto"
-    """A Uni-Stream's weights: float32, bfloat16 or int8. By default bfloat16 on an accelerator."""
+    """Of the weights: float32, bfloat16 or int8. By default bfloat16 on an accelerator."""
     language: str | None = None
     """A tag such as en or zh. It decides how numbers are read, and FlashTTS's accent."""
 

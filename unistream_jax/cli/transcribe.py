@@ -31,7 +31,7 @@ class Transcribe:
     rate: int = 16_000
     """The sample rate of standard input."""
     precision: str = "auto"
-    """A Uni-Stream's weights: float32, bfloat16 or int8. By default bfloat16 on an accelerator."""
+    """Of the weights: float32, bfloat16 or int8. By default bfloat16 on an accelerator."""
     slots: int | None = None
     """Files to transcribe at once, as one batch; by default up to 16."""
 

@@ -29,9 +29,8 @@ class Receipt:
     files: list[str] = field(default_factory=list)
     entries: dict[str, list[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(list))
     skipped: list[str] = field(default_factory=list)
-    tally: dict[str, float] = field(
-        default_factory=lambda: defaultdict(int)
-    )  # Summed over the parts.
+    # Summed over the parts.
+    tally: dict[str, float] = field(default_factory=lambda: defaultdict(int))
 
 
 class PartWriter:

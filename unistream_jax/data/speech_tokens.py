@@ -85,10 +85,8 @@ class TokenCrops(NamedTuple):
     @classmethod
     def empty(cls, rows: list[int], length: int, speaker: int) -> "TokenCrops":
         tokens = np.zeros((len(rows), length), np.int32)
-        mel, voices = (
-            np.zeros((*tokens.shape, TOKEN_VALUES), "f"),
-            np.zeros((len(rows), speaker), "f"),
-        )
+        mel = np.zeros((*tokens.shape, TOKEN_VALUES), "f")
+        voices = np.zeros((len(rows), speaker), "f")
         return cls(mel, tokens, tokens > 0, voices, np.array(rows, np.int32))
 
     def work(self) -> Work:

@@ -14,7 +14,7 @@ from unistream_jax.data.shards import Split
 from unistream_jax.evaluation.journal import journalled
 from unistream_jax.evaluation.protocols import Protocol, protocol_named
 from unistream_jax.evaluation.result import Clip, Result
-from unistream_jax.evaluation.selection import transcribed
+from unistream_jax.evaluation.selection import item_of, transcribed
 from unistream_jax.labels.timing import matches
 from unistream_jax.streaming.asr_session import HeardWord
 from unistream_jax.streaming.model import StreamingModel
@@ -79,13 +79,8 @@ def evaluate_asr(
 def _item(label: Label, heard: list[HeardWord], rules: Protocol) -> dict[str, Any]:
     """A correct word's emission delay is the audio read when it came out, less its true end."""
     true, text = label.words or (), " ".join(word.text for word in heard)
-    pairs = matches(*([word_key(word.text) for word in each] for each in (true, heard))).items()  # type: ignore[attr-defined]
-    delays = [heard[j].emitted - true[i].end for i, j in pairs]
-    item = {"id": label.id, "speaker": label.speaker, "language": label.language}
-    timing = {"delay_seconds": round(sum(delays), 3), "timed_words": len(delays)} if delays else {}
-    return (
-        item
-        | {"text": label.text, "heard": text}
-        | rules.errors(label.text, text, label.language)
-        | timing
-    )
+    pairs = matches([word_key(word.text) for word in true], [word_key(w.text) for w in heard])
+    item = item_of(label) | {"text": label.text, "heard": text}
+    if delays := [heard[j].emitted - true[i].end for i, j in pairs.items()]:
+        item |= {"delay_seconds": round(sum(delays), 3), "timed_words": len(delays)}
+    return item | rules.errors(label.text, text, label.language)

@@ -14,7 +14,7 @@ from unistream_jax.evaluation.journal import journalled
 from unistream_jax.evaluation.listening import Listener, source_rates
 from unistream_jax.evaluation.panel import Panel
 from unistream_jax.evaluation.result import Clip, Result
-from unistream_jax.evaluation.selection import chosen
+from unistream_jax.evaluation.selection import chosen, item_of
 from unistream_jax.layers.quantizers import perplexity
 from unistream_jax.streaming.codec import Codec
 from unistream_jax.streaming.model import StreamingModel
@@ -52,12 +52,7 @@ def evaluate_codec(
             label, samples = split.labels[index], split.audio(index)
             started = time.perf_counter()
             made, counts = round_trip(samples)
-            item: dict[str, Any] = {
-                "id": label.id,
-                "speaker": label.speaker,
-                "language": label.language,
-            }
-            item |= {"busy": time.perf_counter() - started, "counts": counts}
+            item = item_of(label) | {"busy": time.perf_counter() - started, "counts": counts}
             if listener:
                 item["source"], heard = listener.hear(label, samples, [made])
                 item |= heard

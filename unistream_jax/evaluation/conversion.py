@@ -14,7 +14,7 @@ from unistream_jax.evaluation.journal import journalled
 from unistream_jax.evaluation.listening import Listener, source_rates
 from unistream_jax.evaluation.panel import Panel
 from unistream_jax.evaluation.result import Clip, Result
-from unistream_jax.evaluation.selection import choose_prompts, chosen
+from unistream_jax.evaluation.selection import choose_prompts, chosen, item_of
 from unistream_jax.streaming.codec import Codec
 
 _MAX_ROUNDS = 100
@@ -57,16 +57,10 @@ def evaluate_conversion(
 
     def score(todo: list[int]) -> Iterator[dict[str, Any]]:
         for n in todo:
-            label, source, made = (
-                split.labels[indices[n]],
-                split.audio(indices[n]),
-                converted(n, rounds),
-            )
-            item: dict[str, Any] = {
-                "id": label.id,
-                "speaker": label.speaker,
-                "language": label.language,
-            }
+            label = split.labels[indices[n]]
+            source = split.audio(indices[n])
+            made = converted(n, rounds)
+            item = item_of(label)
             each: list[dict[str, Any]] = [{} for _ in range(rounds)]
             if listener:
                 item["source"], *heard = listener.hear(label, source, made)

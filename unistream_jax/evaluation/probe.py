@@ -21,7 +21,7 @@ from unistream_jax.errors import UserError
 from unistream_jax.evaluation import bootstrap, metrics
 from unistream_jax.evaluation.result import Result
 from unistream_jax.evaluation.selection import choose_prompts, chosen
-from unistream_jax.layers.precision import cast_for_inference, compute_dtype
+from unistream_jax.layers.precision import cast_for_inference, compute_dtype, on_device
 from unistream_jax.models.speech_tokenizers.batch_encoder import BatchEncoder
 from unistream_jax.models.unistream.model import UniStream
 from unistream_jax.models.unistream.objective import hidden_states
@@ -114,10 +114,8 @@ def _examples(
     config = model.config
     assert config.speech_tokenizer and config.unistream and config.asr and config.tts
     encoder = BatchEncoder(config.speech_tokenizer, model.params["speech_tokenizer"])
-    lexicon, prompts = (
-        Lexicon(config.unistream.markers, model.text),
-        choose_prompts(split, indices, seed),
-    )
+    lexicon = Lexicon(config.unistream.markers, model.text)
+    prompts = choose_prompts(split, indices, seed)
     needed = sorted({*indices, *(own for own, _ in prompts)})
     encoded = encoder([encoder.inputs(normalize_loudness(split.audio(index))) for index in needed])
     latents = dict(zip(needed, encoded, strict=True))
@@ -140,10 +138,8 @@ def _built(
     ]
     tokens = [token for ids, _ in words for token in ids]
     edges = np.cumsum([0, *(len(ids) for ids, _ in words)]) + _TAG
-    tags, ends = (
-        [*map(range, edges, edges[1:])],
-        [frames_until(w.end, label.frames) for _, w in words],
-    )
+    tags = [*map(range, edges, edges[1:])]
+    ends = [frames_until(w.end, label.frames) for _, w in words]
     if isinstance(layout, AsrLayout):
         sequence = layout.build(lexicon.markers, tags, ends, label.frames)
     else:
@@ -175,7 +171,7 @@ def _word_states(
     assert model.config.unistream is not None
     network = UniStream(model.config.unistream, compute_dtype())
     weights = cast_for_inference(model.params["unistream"], network.dtype)
-    params = jax.tree.map(lambda x: jax.device_put(np.asarray(x)), weights)
+    params = on_device(weights)
     length = max(len(example.sequence) for tasks in utterances for example, _ in tasks)
 
     def pooled(example: Example, pooling: Pooling, window: int) -> np.ndarray:

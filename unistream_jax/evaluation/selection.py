@@ -1,10 +1,12 @@
 """Which utterances an evaluation scores, and with which voices."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from unistream_jax.data.index import Indices, Speakers
+from unistream_jax.data.labels import Label
 from unistream_jax.data.shards import Split
 from unistream_jax.errors import UserError
 
@@ -14,6 +16,11 @@ def chosen(among: Sequence[int] | Indices, limit: int | None) -> list[int]:
     if limit is not None and limit < 1:
         raise UserError(f"the limit must be at least 1, not {limit}")
     return sorted(np.random.default_rng(0).permutation(among)[:limit].tolist())
+
+
+def item_of(label: Label) -> dict[str, Any]:
+    """The start of an utterance's result."""
+    return {"id": label.id, "speaker": label.speaker, "language": label.language}
 
 
 def transcribed(split: Split, limit: int | None) -> list[int]:

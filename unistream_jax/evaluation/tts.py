@@ -61,17 +61,15 @@ def evaluate_tts(
     An output that is missing or was refused counts as all wrong, and gets the worst other scores.
     """
     rules, notes, speed = protocol_named(protocol), {}, {}
-    settings: dict[str, Any] = {"task": "tts", "model": str(getattr(model, "name", model))}
+    settings: dict[str, Any] = {"task": "tts"}
     if isinstance(model, Path):
         outputs, settings["model"] = model, str(model)
         if not outputs.is_dir():
             raise UserError(f"{outputs}: no such folder")
     else:
         # All speech first: a judge's threads would disturb the timing.
-        outputs, settings["sampling"] = (
-            (folder or scratch_folder()) / "audio",
-            asdict(model.sampling),
-        )
+        outputs = (folder or scratch_folder()) / "audio"
+        settings |= {"model": model.name, "sampling": asdict(model.sampling)}
         notes = _speak(
             model, cases, outputs, seed, slots_for(len(cases)) if slots is None else slots, folder
         )

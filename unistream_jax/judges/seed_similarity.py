@@ -46,10 +46,8 @@ class SeedSimilarity:
     def __init__(self, weights: dict[str, Any] | None = None, **sizes: int) -> None:
         torch, transformers = (import_extra(x, "judges", NAME) for x in ("torch", "transformers"))
         self._torch, self._layers = torch, torch.nn.functional
-        device, weights = (
-            "cuda" if torch.cuda.is_available() else "cpu",
-            weights or _download(torch),
-        )
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        weights = weights or _download(torch)
         backbone = {n.removeprefix(_BACKBONE): x for n, x in weights.items() if _BACKBONE in n}
         for pattern, ours in _RENAMES.items():
             backbone = {re.sub(pattern, ours, name): x for name, x in backbone.items()}
@@ -99,10 +97,8 @@ class SeedSimilarity:
         return self._norm(f"{name}.bn", self._conv(f"{name}.conv", x).relu())
 
     def _conv(self, name: str, x: Any, dilation: int = 1) -> Any:
-        kernel, bias = (
-            self._torch.atleast_3d(self._head[f"{name}.weight"]),
-            self._head[f"{name}.bias"],
-        )
+        kernel = self._torch.atleast_3d(self._head[f"{name}.weight"])
+        bias = self._head[f"{name}.bias"]
         return self._layers.conv1d(x, kernel, bias, padding="same", dilation=dilation)
 
     def _norm(self, name: str, x: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
@@ -15,3 +16,8 @@ def compute_dtype(precision: str = "auto") -> jnp.dtype:
 def cast_for_inference(params: PyTree, dtype: DTypeLike) -> PyTree:
     """Matrices in the compute type, for a model that no longer trains. The rest is fp32."""
     return jax.tree.map(lambda x: x.astype(dtype if x.ndim > 1 else jnp.float32), params)
+
+
+def on_device(params: PyTree) -> PyTree:
+    """One array at a time, so that the host never holds all of those that are read lazily."""
+    return jax.tree.map(lambda x: jax.device_put(np.asarray(x)).block_until_ready(), params)

@@ -32,9 +32,7 @@ class CodecStage(DataStage, ModelStage):
     """Builds `model`, or goes on from the stage `start`. With `cycle`, only the decoder learns."""
 
     model: CodecConfig | None = None
-    discriminators: WaveformDiscriminators | MelDiscriminator | None = (
-        None  # By default, full size.
-    )
+    discriminators: WaveformDiscriminators | MelDiscriminator | None = None  # Or full size.
     start: str | None = None
     cycle: bool = False
     # Aids for a small corpus, which the paper lacks. The first two need log-mel frames.

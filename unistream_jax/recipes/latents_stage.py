@@ -77,10 +77,8 @@ class LatentsStage(DataStage):
         samples = split.audio(index)
         samples = normalize_loudness(samples) if self.normalize_loudness else samples
         samples = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
-        rng, augments = (
-            np.random.default_rng([seed, index]),
-            split.name == "train" and self.augmentation,
-        )
+        rng = np.random.default_rng([seed, index])
+        augments = split.name == "train" and self.augmentation
         for decibels in augmentation.gain_db * rng.uniform(-1, 1, self.views) if augments else [0]:
             louder = samples * np.float32(10 ** (decibels / 20))
             yield split.labels[index], louder / max(1, np.abs(louder).max())

@@ -60,10 +60,8 @@ class TokenizerStage(DataStage, LearningStage):
         split, rng = run.data(self)["train"], np.random.default_rng(run.seed(self.name))
         words = [word.text for label in split.sample_labels() for word in label.words or ()]
         text = TextTokenizer.train(words, self.text_tokens)
-        rows, count = (
-            MelRows(split, text, self.row_frames),
-            _PRINCIPAL_FRAMES // self.row_frames + 1,
-        )
+        rows = MelRows(split, text, self.row_frames)
+        count = _PRINCIPAL_FRAMES // self.row_frames + 1
         sample = np.stack([rows.plain(self.vae_augmentation, rng) for _ in range(count)])
         # From one host, since another CPU might give an eigenvector the other sign.
         start = hosts.from_leader({"speech_tokenizer": principal_components(sample)})

@@ -217,10 +217,8 @@ class UniStreamStage(TrainingStage):
                     "so they cannot share latents"
                 )
         if self.tts_teacher:
-            theirs, ours = (
-                run.model(self.tts_teacher).params["unistream"],
-                start.params["unistream"],
-            )
+            theirs = run.model(self.tts_teacher).params["unistream"]
+            ours = start.params["unistream"]
             if not all(np.array_equal(theirs[name], ours[name]) for name in LATENT_STATISTICS):
                 raise UserError(f"{self.name}: '{self.tts_teacher}' has another latent scale")
 

@@ -54,7 +54,7 @@ class Listeners(Pool["AsrSession"]):
 
     def _advance(self, sessions: list["AsrSession"]) -> None:
         under_way = [session for session in sessions if session.steps]
-        for session in (session for session in sessions if session not in under_way):
+        for session in (session for session in sessions if not session.steps):
             # A first block is longer than the others, so it runs alone and then moves in.
             own = self.model.start(self._params, 1, self.model.first_cache_size)
             own, slot = self._run(own, {0: session}, 1, 0), np.int32(session.slot)

@@ -14,6 +14,7 @@ from unistream_jax.data.asr_layout import AsrLayout
 from unistream_jax.data.sequence import Kind
 from unistream_jax.layers.attention import KVCache
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
+from unistream_jax.layers.served import times_rows
 from unistream_jax.layers.transformer import empty_cache
 from unistream_jax.models.speech_tokenizers.interface import SpeechTokenizer
 from unistream_jax.models.unistream.model import UniStream
@@ -89,7 +90,7 @@ class AsrStep:
         model = self.model.with_params(params["unistream"])
         inputs = model.embed(block.tokens, block.kinds, acoustic, semantic)
         hidden, cache = model.read(inputs, block.counts, state.cache, self.layout.window)
-        cache, written = self._write(params["unistream"], hidden, cache, block)
+        cache, written = self._write(params, hidden, cache, block)
         return ListenState(cache, where_active(block.counts > 0, encoder, state.encoder)), written
 
     def _write(
@@ -107,8 +108,8 @@ class AsrStep:
         allowed = is_text | (ids == terminators[:, None])
 
         def choose(written: Written, hidden: Array, index: Array | int) -> Written:
-            log_probs = jax.nn.log_softmax(self.model.with_params(params).text_logits(hidden))
-            log_probs = jnp.where(allowed, log_probs, -jnp.inf)
+            logits = times_rows(hidden, **params["text_head"])
+            log_probs = jnp.where(allowed, jax.nn.log_softmax(logits), -jnp.inf)
             token = jnp.argmax(log_probs, axis=-1)
             return written._replace(
                 tokens=written.tokens.at[:, index].set(token, mode="drop"),
@@ -118,7 +119,7 @@ class AsrStep:
 
         def advance(carry: tuple[Array, KVCache, Written]) -> tuple[Array, KVCache, Written]:
             index, cache, written = carry
-            model = self.model.with_params(params)
+            model = self.model.with_params(params["unistream"])
             active = (~written.finished).astype(jnp.int32)
             inputs = model.embed_tokens(written.tokens[:, index, None])
             hidden, cache = model.read(inputs, active, cache, self.layout.window)

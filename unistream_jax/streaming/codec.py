@@ -17,7 +17,7 @@ from unistream_jax.audio.pieces import in_pieces
 from unistream_jax.audio.resample import resample
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.errors import UserError
-from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.layers.precision import compute_dtype, on_device
 from unistream_jax.models.cyclecodec.log_mel import MelNetworks
 from unistream_jax.models.cyclecodec.model import CycleCodec
 from unistream_jax.models.vocoder import Vocoder
@@ -48,10 +48,7 @@ class Codec:
         self._vocoder = None
         if folder.config.vocoder:
             vocoder = Vocoder(folder.config.vocoder, self._step.model.dtype)
-            self._vocoder = (
-                vocoder,
-                jax.device_put(jax.tree.map(np.asarray, folder.params["vocoder"])),
-            )
+            self._vocoder = vocoder, on_device(folder.params["vocoder"])
         self._context = self.config.networks.context
         self._window = max(_WINDOW, 1 << (4 * self._context).bit_length())
 

@@ -29,6 +29,6 @@ def load_as(folder: str | PathLike[str], *kinds: type, precision: Any = "auto") 
         raise UserError(f"{folder}: holds no {wanted} model")
     if precision == "auto":
         return kind(opened, str(folder))
-    if kind is not StreamingModel:
-        raise UserError(f"{folder}: only a Uni-Stream takes a precision")
+    if kind is Codec:
+        raise UserError(f"{folder}: a codec takes no precision")
     return kind(opened, str(folder), precision)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import typing
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,7 +13,7 @@ from unistream_jax.audio.resample import resample
 from unistream_jax.audio.timebase import FRAME_SAMPLES, SAMPLE_RATE, Samples
 from unistream_jax.data.markers import Lexicon
 from unistream_jax.errors import CutOffWarning, UserError
-from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.layers.precision import on_device
 from unistream_jax.losses.mean_flow import MAX_STEPS
 from unistream_jax.models.speech_tokenizers.interface import SpeechTokenizer
 from unistream_jax.models.speech_tokenizers.spectral import SpectralTokenizer
@@ -26,7 +25,7 @@ from unistream_jax.streaming.asr_step import AsrStep
 from unistream_jax.streaming.pool import Served
 from unistream_jax.streaming.prompts import Prompts
 from unistream_jax.streaming.resynthesis import resynthesize
-from unistream_jax.streaming.served_weights import Precision, on_device, served
+from unistream_jax.streaming.served_weights import Precision, activation_dtype, served, served_table
 from unistream_jax.streaming.speaking import Speaking
 from unistream_jax.streaming.tts_session import Speakers
 from unistream_jax.streaming.tts_step import TtsStep
@@ -45,24 +44,19 @@ class StreamingModel(Speaking):
             part = "a text model" if self.config.language_model else parts
             raise UserError(f"{name}: holds {part} alone, not a Uni-Stream model")
         self.sampling = self.config.sampling
-        if precision not in typing.get_args(Precision):
-            raise UserError(f"the precision must be one of {', '.join(typing.get_args(Precision))}")
-        dtype, int8 = (
-            compute_dtype("auto" if precision == "int8" else precision),
-            precision == "int8",
-        )
-        self._network = UniStream(self.config.unistream, dtype)
+        self._network = UniStream(self.config.unistream, activation_dtype(precision))
         self._tokenizer: SpeechTokenizer = self.config.speech_tokenizer.module()
         network, self._params = dict(folder.params["unistream"]), {}
         if self.config.mean_flow_head:
             del network["diffusion_head"]
-            self._params["mean_flow_head"] = served(folder.params["mean_flow_head"], dtype, int8)
-        self._params["unistream"] = served(network, dtype, int8)
-        on_mel = isinstance(
-            self._tokenizer, SpectralTokenizer
-        )  # That one is small, so it stays fp32.
-        kinds = (np.float32, False) if on_mel else (dtype, int8)
-        self._params["speech_tokenizer"] = served(folder.params["speech_tokenizer"], *kinds)
+            self._params["mean_flow_head"] = served(folder.params["mean_flow_head"], precision)
+        self._params["unistream"] = served(network, precision)
+        if self.config.asr:
+            head = self._network.with_params(self._params["unistream"]).text_head
+            self._params["text_head"] = served_table(head, precision)
+        on_mel = isinstance(self._tokenizer, SpectralTokenizer)
+        own: Precision = "float32" if on_mel else precision  # That tokenizer is small.
+        self._params["speech_tokenizer"] = served(folder.params["speech_tokenizer"], own)
         if self.config.vocoder and on_mel:
             self._tokenizer = self._tokenizer.clone(vocoder_config=self.config.vocoder)
             self._params["speech_tokenizer"]["vocoder"] = on_device(folder.params["vocoder"])

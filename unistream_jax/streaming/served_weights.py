@@ -1,18 +1,19 @@
-"""Puts a Uni-Stream's weights on the device, in the form in which single frames run fastest.
+"""Puts a model's weights on the device, in the form in which single frames run fastest.
 
 Layers are taken apart, since a loop would copy each one out of its stack. Projections that share
 their input become one. Each matrix is stored by output row.
 """
 
+import typing
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
-from unistream_jax.layers.precision import cast_for_inference
+from unistream_jax.errors import UserError
+from unistream_jax.layers.precision import cast_for_inference, compute_dtype, on_device
 from unistream_jax.layers.served import quantized
 
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
@@ -21,40 +22,59 @@ _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_pro
 _LARGE = 1 << 20  # NumPy is slow to transpose more values, and XLA to compile for fewer.
 
 
-def served(params: PyTree, dtype: DTypeLike, int8: bool = False) -> PyTree:
+def activation_dtype(precision: Precision) -> np.dtype:
+    """Always fp32 on a CPU, where XLA would widen a whole cache or table to touch one row."""
+    if precision not in typing.get_args(Precision):
+        raise UserError(f"the precision must be one of {', '.join(typing.get_args(Precision))}")
+    return compute_dtype("float32" if precision == "float32" else "auto")
+
+
+def served(params: PyTree, precision: Precision) -> PyTree:
     """One matrix at a time, so that the host never holds the model."""
     if not isinstance(params, dict):
-        return on_device(cast_for_inference(params, dtype if params.size > _LARGE else np.float32))
+        dtype = activation_dtype(precision if params.size > _LARGE else "float32")
+        return on_device(cast_for_inference(params, dtype))
     if "kernel" in params:
-        return _linear([params], dtype, int8)
+        return _linear([params], precision)
     rest, ready = dict(params), {}
     if (stack := rest.pop("layers", None)) is not None:
         for n in range(jax.tree.leaves(stack)[0].shape[0]):
-            ready[f"layer_{n}"] = served(jax.tree.map(lambda x, n=n: x[n], stack), dtype, int8)
+            ready[f"layer_{n}"] = served(jax.tree.map(lambda x, n=n: x[n], stack), precision)
     for name, parts in _FUSED.items():
         if parts[0] in rest:
-            ready[name] = _linear([rest.pop(part) for part in parts], dtype, int8)
-    return ready | {name: served(part, dtype, int8) for name, part in rest.items()}
+            ready[name] = _linear([rest.pop(part) for part in parts], precision)
+    return ready | {name: served(part, precision) for name, part in rest.items()}
 
 
-def on_device(params: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jax.device_put(np.asarray(x)).block_until_ready(), params)
-
-
-def _linear(parts: Sequence[PyTree], dtype: DTypeLike, int8: bool) -> PyTree:
-    kernels = [np.asarray(part["kernel"]) for part in parts]
-    kind = (
-        np.dtype("int8" if int8 else dtype) if min(kernels[0].shape) >= SMALLEST_NARROWED else "f4"
+def served_table(table: Float[Array, "rows width"], precision: Precision) -> PyTree:
+    """A table that is on the device, as a matrix. It is copied only to be narrowed."""
+    kind = _kind(table.shape, precision)
+    return (
+        {"rows": table}
+        if kind == table.dtype
+        else jax.jit(_narrowed, static_argnums=1)(table, kind)
     )
+
+
+def _kind(shape: Sequence[int], precision: Precision) -> np.dtype:
+    return compute_dtype(precision if min(shape) >= SMALLEST_NARROWED else "float32")
+
+
+def _linear(parts: Sequence[PyTree], precision: Precision) -> PyTree:
+    kernels = [np.asarray(part["kernel"]) for part in parts]
     arrange = _compiled if kernels[0].size > _LARGE else _by_row
-    arranged = jax.block_until_ready(jax.device_put(arrange(kernels, np.dtype(kind))))
+    arranged = jax.device_put(arrange(kernels, _kind(kernels[0].shape, precision)))
     if "bias" in parts[0]:
         arranged["bias"] = on_device(np.concatenate([np.asarray(p["bias"], "f4") for p in parts]))
-    return arranged
+    return jax.block_until_ready(arranged)
 
 
 def _by_row(kernels: Sequence[Any], kind: np.dtype) -> PyTree:
     rows = kernels[0].__array_namespace__().concatenate([kernel.T for kernel in kernels])
+    return _narrowed(rows, kind)
+
+
+def _narrowed(rows: Float[Any, "outputs inputs"], kind: np.dtype) -> PyTree:
     if kind != np.int8:
         return {"rows": rows.astype(kind)}
     return dict(zip(("rows", "scale"), quantized(rows.astype(np.float32)), strict=True))

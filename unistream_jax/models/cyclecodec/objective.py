@@ -64,11 +64,9 @@ class CodecObjective(Gan):
         codec = self.codec.with_params(params["cyclecodec"])
         own, other = codec.analyse(batch.speech), codec.analyse(batch.other_crop)
         content = (own if batch.disguised is None else codec.analyse(batch.disguised)).content
-        quantized, speaker, second = (
-            codec.quantizer(content),
-            codec.speaker(own),
-            codec.speaker(other),
-        )
+        quantized = codec.quantizer(content)
+        speaker = codec.speaker(own)
+        second = codec.speaker(other)
         if self.other_crop_share:
             speaker += self.other_crop_share * (second - speaker)
         return Reconstruction(

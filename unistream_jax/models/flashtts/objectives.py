@@ -53,10 +53,8 @@ class SemanticObjective:
         self, params: PyTree, constants: PyTree, batch: SpelledMels, key: PRNGKeyArray
     ) -> dict[str, Term]:
         tokenizer = self.tokenizer.with_params(params["semantic_tokenizer"])
-        (digits, codes), speaker = (
-            tokenizer.quantize(batch.log_mel),
-            tokenizer.speaker(batch.log_mel),
-        )
+        (digits, codes) = tokenizer.quantize(batch.log_mel)
+        speaker = tokenizer.speaker(batch.log_mel)
         mel, present = by_token(batch.log_mel)
 
         def head(name: str, x: Array) -> Any:
@@ -132,10 +130,8 @@ class DraftObjective:
     ) -> dict[str, Term]:
         model = self.model.with_params(backbone)
         hidden, terms = model.hidden_states(rows), {}
-        drafts, own = (
-            self.heads.with_params(params["draft_heads"])(hidden),
-            model.speech_logits(hidden),
-        )
+        drafts = self.heads.with_params(params["draft_heads"])(hidden)
+        own = model.speech_logits(hidden)
         for k in range(1, self.heads.config.heads + 1):
             logits, verifier = model.speech_logits(drafts[:, :, k - 1]), jnp.roll(own, -k, axis=1)
             targets, mask = draft_targets(rows, k)

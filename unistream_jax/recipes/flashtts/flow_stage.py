@@ -68,10 +68,8 @@ class FlowStage(ModelStage):
 
     def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
         splits = DataSet(run.output(self.tokens)).splits
-        sources, length = (
-            {n: TokenSplit(s) for n, s in splits.items()},
-            self.row_blocks * BLOCK_TOKENS,
-        )
+        sources = {n: TokenSplit(s) for n, s in splits.items()}
+        length = self.row_blocks * BLOCK_TOKENS
         return self.drawn(run, sources, lambda s, key: s.crops(self.rows, length, key, share))
 
     def blank_batch(self, start: ModelFolder) -> TokenCrops:

@@ -17,6 +17,7 @@ from unistream_jax.data.shards import Split
 from unistream_jax.data.speech_tokens import BATCH_MELS, MELS_PER_TOKEN, token_bucket, token_columns
 from unistream_jax.data.spelled_mels import centred_clip
 from unistream_jax.errors import UserError, first_line
+from unistream_jax.layers.precision import on_device
 from unistream_jax.models.flashtts.semantic_tokenizer import SemanticTokenizer
 from unistream_jax.recipes.corpus.encoding import Encoding, View
 from unistream_jax.recipes.corpus.hosts import Hosts
@@ -129,7 +130,7 @@ class _Coder:
     def __init__(self, model: ModelFolder) -> None:
         assert model.config.semantic_tokenizer is not None
         tokenizer = SemanticTokenizer(model.config.semantic_tokenizer)
-        self._params = jax.device_put(jax.tree.map(np.asarray, model.params["semantic_tokenizer"]))
+        self._params = on_device(model.params["semantic_tokenizer"])
         self._run = jax.jit(lambda params, log_mel: tokenizer.with_params(params)(log_mel))
 
     def __call__(self, views: list[View]) -> list[Coded]:

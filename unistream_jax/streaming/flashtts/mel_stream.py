@@ -38,10 +38,8 @@ class MelStep:
     def start(self, params: PyTree) -> MelState:
         tokens, t = jnp.zeros((self.steps, 1, BLOCK_TOKENS), jnp.int32), jnp.ones((1, 1, 1))
         speaker = jnp.zeros((1, self.network.config.speaker_features))
-        z, given = (
-            jnp.zeros((1, BLOCK_TOKENS, TOKEN_VALUES)),
-            Conditions(tokens[0], tokens[0] > 0, speaker),
-        )
+        z = jnp.zeros((1, BLOCK_TOKENS, TOKEN_VALUES))
+        given = Conditions(tokens[0], tokens[0] > 0, speaker)
         shapes = jax.eval_shape(self.network.guided, params, {}, z, t, t, given)[2]
         streams = jax.tree.map(lambda x: jnp.zeros((self.steps, *x.shape), x.dtype), shapes)
         return MelState(streams, tokens, tokens > 0)

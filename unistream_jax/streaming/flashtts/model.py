@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from unistream_jax.audio.mel import MELS_PER_FRAME
@@ -15,7 +14,7 @@ from unistream_jax.audio.timebase import frame_count
 from unistream_jax.data.speaker_crops import clip_frames
 from unistream_jax.data.speech_tokens import MELS_PER_TOKEN, TOKEN_SAMPLES
 from unistream_jax.errors import CutOffWarning, UserError, first_line
-from unistream_jax.layers.precision import cast_for_inference, compute_dtype
+from unistream_jax.layers.precision import cast_for_inference, on_device
 from unistream_jax.models.flashtts.language_model import DraftHeads, TrackModel
 from unistream_jax.models.flashtts.sampling import TokenSampling
 from unistream_jax.models.flashtts.semantic_tokenizer import SemanticTokenizer
@@ -26,6 +25,7 @@ from unistream_jax.streaming.flashtts.session import FlashSpeakers, Parts
 from unistream_jax.streaming.flashtts.token_step import TokenStep
 from unistream_jax.streaming.flashtts.token_stream import TokenStream
 from unistream_jax.streaming.mel_player import MelPlayer
+from unistream_jax.streaming.served_weights import Precision, activation_dtype, served
 from unistream_jax.streaming.speaking import Speaking
 from unistream_jax.streaming.voice import Voice, voice_prompt
 from unistream_jax.weights.model_folder import ModelFolder
@@ -45,24 +45,22 @@ class FlashTts(Speaking):
     token_step = TokenStep
 
     def __init__(
-        self, folder: ModelFolder, name: str = "this model", dtype: DTypeLike | None = None
+        self, folder: ModelFolder, name: str = "this model", precision: Precision = "auto"
     ) -> None:
         self.config, self.text, self.name = folder.config, folder.text, name
-        config, self._dtype = folder.config, dtype or compute_dtype()
+        config, self._dtype = folder.config, activation_dtype(precision)
         if not (config.flashtts and config.token_to_mel):
             raise UserError(f"{name}: holds only a part of a FlashTTS model; use the export")
         self.layout, self.sampling = config.flashtts.layout, config.token_sampling
         self._model = TrackModel(config.flashtts, self._dtype)
         self._decoder = TokenToMel(config.token_to_mel, self._dtype)
-        self._params = {
-            part: jax.tree.map(
-                lambda x: jax.device_put(np.asarray(x)),
-                cast_for_inference(
-                    folder.params[part], np.float32 if part == "vocoder" else self._dtype
-                ),
-            )
-            for part in config.networks
-        }
+        self._params = {}
+        for part in config.networks:
+            if part in ("flashtts", "draft_heads"):
+                self._params[part] = served(folder.params[part], precision)
+            else:
+                dtype = np.dtype("float32") if part == "vocoder" else self._dtype
+                self._params[part] = on_device(cast_for_inference(folder.params[part], dtype))
 
     def speakers(self, slots: int, sampling: TokenSampling | None = None) -> FlashSpeakers:
         settings = sampling or self.sampling
