@@ -102,12 +102,15 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2, help="per task and step")
     parser.add_argument("--row-length", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=16, help="also the peer's number of buckets")
+    parser.add_argument("--precision", choices=["auto", "float32", "bfloat16"], default="auto")
     parser.add_argument("--remat", choices=get_args(Remat), default="matmuls")
     parser.add_argument("--attention", choices=get_args(AttentionKernel), default="auto")
     parser.add_argument("--results", type=Path, help="a file of rows to add to and to show")
     parser.add_argument("--json", action="store_true", help="end on one JSON line")
     options = parser.parse_args()
-    workload = Workload(options.preset, options.rows, options.row_length, options.steps)
+    workload = Workload(
+        options.preset, options.rows, options.row_length, options.steps, options.precision
+    )
     training = Training(1000, remat=options.remat, attention=options.attention)
 
     rows: list[Row] = []

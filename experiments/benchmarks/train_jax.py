@@ -22,7 +22,7 @@ def prepare(workload: Workload, stage: str, training: Training) -> Variant:
     jax.config.update("jax_num_cpu_devices", math.gcd(workload.rows, len(os.sched_getaffinity(0))))
     tasks, taught = STAGES[stage]
     on_cpu = jax.default_backend() == "cpu"
-    model = UniStream(workload.network, compute_dtype(), training.execution)
+    model = UniStream(workload.network, compute_dtype(workload.precision), training.execution)
     device = jax.devices()[0]
     make_teacher = jax.jit(lambda key: cast_for_inference(model.init_params(key), model.dtype))
     teachers = {task: jax.device_get(make_teacher(jax.random.key(1))) for task in taught}

@@ -29,7 +29,6 @@ from unistream_jax.models.unistream import diffusion
 from unistream_jax.models.unistream.config import UniStreamConfig
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 
 
 class Batch(NamedTuple):
@@ -182,9 +181,11 @@ class Objective:
 def prepare(workload: Workload, stage: str, compiled: bool) -> Variant:
     tasks, taught = STAGES[stage]
     batches = {task: bucketed(workload.task(task)[0], workload.steps) for task in tasks}
+    usual = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    dtype = getattr(torch, workload.precision, usual)
     with DEVICE:
         student = Network(workload.network)
-    teachers = {task: copy.deepcopy(student).to(DTYPE).requires_grad_(False) for task in taught}
+    teachers = {task: copy.deepcopy(student).to(dtype).requires_grad_(False) for task in taught}
     if compiled:
         torch._dynamo.config.recompile_limit = 64
         for model in (student, *teachers.values()):
@@ -196,7 +197,7 @@ def prepare(workload: Workload, stage: str, compiled: bool) -> Variant:
 
     def step(index: int) -> None:
         for task in tasks:
-            with torch.autocast(DEVICE.type, DTYPE, enabled=torch.float32 != DTYPE):
+            with torch.autocast(DEVICE.type, dtype, enabled=torch.float32 != dtype):
                 terms = getattr(objective, task)(batches[task][index], student, teachers.get(task))
             sum(terms).backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0, foreach=True)

@@ -53,6 +53,7 @@ class Workload:
     rows: int
     row_length: int
     steps: int
+    precision: str = "auto"  # Of both sides: bfloat16 on an accelerator, and float32 on a CPU.
 
     @property
     def network(self) -> UniStreamConfig:

@@ -1,0 +1,57 @@
+"""How far bfloat16 and int8 weights move a trained text model's predictions.
+
+    python experiments/checks/narrow_weights.py HuggingFaceTB/SmolLM2-135M-Instruct docs/model.md
+
+It reads the first 512 tokens of the text, with the products that sessions use.
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from unistream_jax.layers.attention import packed_visibility
+from unistream_jax.layers.served import times_rows
+from unistream_jax.models.language_model import LanguageModel
+from unistream_jax.streaming.served_weights import Precision, served, served_table
+from unistream_jax.weights.importing import open_checkpoint
+from unistream_jax.weights.model_folder import ModelFolder
+
+
+def log_probs(folder: ModelFolder, tokens: np.ndarray, precision: Precision) -> np.ndarray:
+    network = LanguageModel(folder.config.language_model)
+    params = served(folder.params["language_model"], precision)
+    head = served_table(network.with_params(params).text_head, precision)
+
+    @jax.jit
+    def run(params: dict, head: dict) -> jax.Array:
+        model, zeros = network.with_params(params), np.zeros_like(tokens)
+        view = packed_visibility(zeros + np.arange(tokens.size), zeros, zeros, tokens.size)
+        hidden = model.backbone(model.embed_tokens(tokens), view)[0]
+        return jax.nn.log_softmax(times_rows(hidden, **head))
+
+    return np.asarray(run(params, head))[:-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="a Qwen2 or Llama checkpoint: a hub id or a folder")
+    parser.add_argument("text", type=Path)
+    options = parser.parse_args()
+    folder = open_checkpoint(options.model, None).model
+    tokens = np.array([folder.text.encode(options.text.read_text("utf-8-sig"))[:512]])
+    exact = log_probs(folder, tokens, "float32")
+    for precision in ("float32", "bfloat16", "int8"):
+        found = exact if precision == "float32" else log_probs(folder, tokens, precision)
+        divergence = (np.exp(exact) * (exact - found)).sum(axis=1).mean()
+        agreement = np.mean(found.argmax(axis=1) == exact.argmax(axis=1))
+        perplexity = np.exp(-np.take_along_axis(found, tokens.T[1:], axis=1).mean())
+        print(
+            f"{precision}: KL {divergence:.1e}, the same first choice {agreement:.1%}, "
+            f"perplexity {perplexity:.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
