@@ -90,6 +90,9 @@ def training_curves(workdir: Path, stages: Sequence[str], term: str = "loss") ->
                 if points := [(x["step"], x[name]) for x in lines if x.get(name) is not None]:
                     axes.plot(*zip(*points, strict=True), style, label=name, markersize=3)
             axes.set(title=stage, xlabel="Step", yscale="log")
+            axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
+            axes.yaxis.set_major_formatter("{x:g}")  # The usual labels are formulas, which are off.
+            axes.yaxis.set_minor_formatter("")
         every[0].legend()
         return embedded(every, "Training curves")
 
