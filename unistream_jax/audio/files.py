@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -111,7 +112,7 @@ def encode_flac(samples: Samples) -> bytes:
     """16-bit FLAC. Audio that resampling pushed past full scale is turned down, not clipped."""
     scale = np.float32(32767 / max(1.0, samples.max(), -samples.min()))
     # A real descriptor, since writing to a Python object would take the interpreter's lock.
-    with os.fdopen(os.memfd_create("flac"), "w+b") as file:
+    with tempfile.TemporaryFile() as file:
         options = {"format": "FLAC", "closefd": False}
         with soundfile.SoundFile(file.fileno(), "w", SAMPLE_RATE, 1, **options) as flac:
             flac.write(np.rint(samples * scale).astype(np.int16))
