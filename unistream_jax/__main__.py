@@ -1,5 +1,5 @@
 import sys
 
-from unistream_jax.cli.main import main
+from unistream_jax.cli.main import program
 
-sys.exit(main())
+sys.exit(program())

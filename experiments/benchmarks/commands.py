@@ -28,6 +28,11 @@ _OWN_JUDGE = "--judge self --speakers none --quality none"
 _PYTHON = (
     "-c 'import sys, soundfile, unistream_jax as us; m, x = us.load(sys.argv[1]), sys.argv[2]; {}'"
 )
+# A child's peak memory starts at its parent's, so a small process stands between them.
+_MEASURE = (
+    "import os, sys; _, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], "
+    "os.environ), 0); print(usage.ru_maxrss); sys.exit(status != 0)"
+)
 COMMANDS = {
     "--help": "--help",
     "prepare": "prepare {inputs}/m.jsonl --format jsonl --validation-share 0 --out {out}",
@@ -72,13 +77,11 @@ def run(command: str, cache: Path) -> tuple[float, float]:
     words = shlex.split(command)
     program = [sys.executable] if words[0] == "-c" else [sys.executable, "-m", "unistream_jax"]
     environment, started = os.environ | {"XDG_CACHE_HOME": str(cache)}, time.perf_counter()
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen([*program, *words], env=environment, stdout=log, stderr=log)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        if process.returncode:
-            log.seek(0)
-            raise SystemExit(log.read().decode()[-2000:])
-    return time.perf_counter() - started, usage.ru_maxrss / 2**20
+    measured = [sys.executable, "-S", "-c", _MEASURE, *program, *words]
+    done = subprocess.run(measured, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr[-2000:])
+    return time.perf_counter() - started, int(done.stdout.split()[-1]) / 2**20
 
 
 def main() -> None:

@@ -3,14 +3,15 @@
     python experiments/checks/one_hour.py runs/quickstart/export/unistream \
         runs/quickstart/corpus/data test-words
 
-The first and the last five minutes hold the same utterances. Times are medians of CPU time.
+The first and the last five minutes hold the same utterances. A machine's speed drifts, so the last
+five minutes are timed in turns with a second stream that is only a minute old.
 """
 
 import argparse
 import itertools
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,20 +27,26 @@ def resident_mb() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
-def watch(name: str, stream: Iterator[float]) -> None:
-    """`stream` yields the seconds of audio that each piece of its work covered."""
-    log, now, before = [], 0.0, time.process_time()
-    for seconds in stream:
-        now, busy = now + seconds, time.process_time() - before
-        log.append((now, busy / max(seconds, 1e-9) / FRAME_RATE, resident_mb()))
-        before = time.process_time()
-    clock, per_frame, memory = np.array(log).T
-    for label, part in (
-        ("from minute 1", (clock > 60) & (clock < 360)),
-        ("at the end", clock > now - 300),
-    ):
-        speed, held = 1000 * np.median(per_frame[part]), memory[part][-("end" in label)]
-        print(f"{name}, {label}: {speed:.3f} ms a frame, {held:.0f} MB")
+def watch(name: str, start: Callable[[], Iterator[float]]) -> None:
+    """A stream yields the seconds of audio that each piece of its work covered."""
+
+    def advance(stream: Iterator[float], seconds: float) -> float:
+        """Milliseconds a frame."""
+        started, covered = time.perf_counter(), 0.0
+        while covered < seconds and (more := next(stream, None)) is not None:
+            covered += more
+        return 1000 * (time.perf_counter() - started) / covered / FRAME_RATE
+
+    advance(old := start(), 60)
+    early = resident_mb()
+    advance(old, 3200)
+    advance(young := start(), 60)
+    times = np.array([[advance(young, 5), advance(old, 5)] for _ in range(45)])
+    del young
+    list(old)
+    first, last = np.median(times, axis=0)
+    print(f"{name}, after a minute: {first:.3f} ms a frame, {early:.0f} MB")
+    print(f"{name}, at the end: {last:.3f} ms a frame, {resident_mb():.0f} MB")
 
 
 def main() -> None:
@@ -55,10 +62,11 @@ def main() -> None:
         indices, seconds = [*indices, index], seconds + split.labels[index].seconds
     clips = [split.audio(index) for index in indices]
     texts = [split.labels[n].text for n in indices]
-    heard: list[list[str]] = [[] for _ in range(12)]
+    transcripts: list[list[list[str]]] = []
 
     def listen() -> Iterator[float]:
         session = model.listen()
+        transcripts.append(heard := [[] for _ in range(12)])
         for clip in [*clips * len(heard), None]:
             for word in session.close() if clip is None else session.feed(clip, SAMPLE_RATE):
                 heard[min(int(word.end // seconds), len(heard) - 1)].append(word.text)
@@ -72,13 +80,14 @@ def main() -> None:
                 return
             yield sum(map(len, session.feed(text + " "))) / SAMPLE_RATE
 
-    watch("listen", listen())
+    watch("listen", listen)
+    heard = transcripts[0]
     errors = (PROTOCOLS["plain"].errors(" ".join(texts), " ".join(heard[n])) for n in (0, -1))
     print(
         "WER over the first and the last five minutes:",
         *(metrics.scores([x])["wer"] for x in errors),
     )
-    watch("speak", speak())
+    watch("speak", speak)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The `unistream` command."""
 
+import gc
 import os
 import sys
 import warnings
@@ -74,6 +75,13 @@ def _run(arguments: list[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     return reported(lambda: _run(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def program() -> int:
+    """`main` in a process of its own."""
+    status = main()
+    gc.freeze()  # Collecting JAX's objects on the way out would take a third of a second.
+    return status
 
 
 def reported(command: Callable[[], int]) -> int:
