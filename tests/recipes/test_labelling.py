@@ -154,7 +154,9 @@ def test_the_own_aligner_learns_where_the_words_are(corpus, tmp_path):
     true = label(raw, tmp_path / "true", Labelling(times=(f"{corpus}/true.ctm",)))
     fitted = label(raw, tmp_path / "own", Labelling(times=(aligner,), reference=str(true.folder)))
     found, known = ([w for x in d["train"].labels for w in x.words] for d in (fitted, true))
-    inside = [b.start < (a.start + a.end) / 2 < b.end for a, b in zip(found, known, strict=True)]
+    # A hum has no letters, so its spelling may come anywhere in it, or in the gap after it.
+    middles = ((word.start + word.end) / 2 for word in found)
+    inside = [w.start < middle < w.end + 0.1 for middle, w in zip(middles, known, strict=True)]
     assert np.mean(inside) > 0.9
 
 

@@ -120,7 +120,9 @@ class _Speller(_Ctc):
 class _Whisper(Evidence):
     model: Whisper
 
-    trust = Trust((0.05, 0.05), bias=(-0.11, -0.13))
+    def __post_init__(self) -> None:
+        """`base` and `small` look ahead of the word that they write, and `tiny` does not."""
+        self.trust = Trust((0.05, 0.05), (0, 0) if self.model.is_tiny else (-0.11, -0.13))
 
     def texts(self, clips: Clips) -> Sequence[str | None]:
         return self.model.transcribe(clips.audio, clips.languages)
