@@ -25,6 +25,7 @@ from unistream_jax.audio.timebase import SAMPLE_RATE
 from unistream_jax.data.shards import DataSet
 
 _OWN_JUDGE = "--judge self --speakers none --quality none"
+_NO_JUDGE = "--judge none --speakers none"
 _PYTHON = (
     "-c 'import sys, soundfile, unistream_jax as us; m, x = us.load(sys.argv[1]), sys.argv[2]; {}'"
 )
@@ -46,15 +47,19 @@ COMMANDS = {
     "convert": "convert --model {codec} --voice {inputs}/0.wav {inputs}/a.wav --out {out}.wav",
     "eval asr, with its report": "eval asr --model {unistream} --data {inputs}/data --out {out}",
     "eval tts": "eval tts --model {unistream} --data {inputs}/data " + _OWN_JUDGE,
+    "eval codec": "eval codec --model {codec} --data {inputs}/data --scores stoi " + _NO_JUDGE,
+    "eval conversion": "eval conversion --model {codec} --data {inputs}/data " + _NO_JUDGE,
+    "eval compare": "eval compare --candidate {inputs}/scores --baseline {inputs}/scores",
     "eval probe": "eval probe --model {unistream} --data {inputs}/data --limit 600",
     "model.transcribe": _PYTHON.format("m.transcribe(*soundfile.read(x))")
     + " {unistream} {inputs}/a.wav",
     "model.synthesize": _PYTHON.format("m.synthesize(x)") + " {unistream} {text}",
+    "codec.convert": _PYTHON.format("m.convert(x, x)") + " {codec} {inputs}/a.wav",
     "plan": "plan experiments/paper/unified_tts_teacher.py --hardware h100x8",
 }
 
 
-def make_inputs(folder: Path, data: DataSet, utterances: int) -> dict[str, str]:
+def make_inputs(folder: Path, data: DataSet, model: str, utterances: int) -> dict[str, str]:
     split, lines = data["train"], []
     for n, label in enumerate(split.labels[:utterances]):
         write_audio(folder / f"{n}.wav", split.audio(n))
@@ -69,6 +74,8 @@ def make_inputs(folder: Path, data: DataSet, utterances: int) -> dict[str, str]:
     files = shlex.join(str(folder / line["audio"]) for line in lines)
     places = {"inputs": shlex.quote(str(folder)), "text": shlex.quote(text), "files": files}
     run(COMMANDS["prepare"].format(**places, out=shlex.quote(f"{folder}/data")), folder)
+    scoring = COMMANDS["eval asr, with its report"]
+    run(scoring.format(**places, unistream=model, out=shlex.quote(f"{folder}/scores")), folder)
     return places
 
 
@@ -100,7 +107,9 @@ def main() -> None:
     data = DataSet(options.quickstart / "corpus/data")
     print("| | Small, cold | Small, warm | Large, warm | Peak GB |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        small, large = (make_inputs(Path(scratch, str(n)), data, n) for n in (10, 600))
+        small, large = (
+            make_inputs(Path(scratch, str(n)), data, models["unistream"], n) for n in (10, 600)
+        )
         for name in options.only:
             work, found = Path(scratch, "work"), []
             for number, inputs in enumerate([small, small, large]):
