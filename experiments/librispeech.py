@@ -1,10 +1,9 @@
 """Uni-Stream from nothing on LibriSpeech's train-clean-5: five hours with an open vocabulary.
 
-    unistream prepare LibriSpeech/train-clean-5 --format librispeech --out data/libri
     unistream train experiments/librispeech.py --data data/libri --workdir runs/libri
 
 Five hours train the speech tokenizer well, and are far too few for the two tasks.
-docs/results.md has the figures.
+docs/labelling.md makes data/libri, and docs/results.md has the figures.
 """
 
 from dataclasses import replace
