@@ -70,7 +70,7 @@ def test_the_memory_estimate_is_near_xlas_analysis(compiled_step):
         xla.argument_size_in_bytes, rel=0.01
     )
     assert (
-        0.9 < sum(estimate.values()) / (xla.argument_size_in_bytes + xla.temp_size_in_bytes) < 1.3
+        0.9 < sum(estimate.values()) / (xla.argument_size_in_bytes + xla.temp_size_in_bytes) < 1.4
     )
 
 

@@ -56,7 +56,8 @@ def test_the_language_decides_how_a_text_sounds(toy, tmp_path, capsys):
     command = ["speak", "--model", f"{toy}/export/flashtts", "--text", "do re"]
     for language, heard in {"up": "do re", "DOWN": "fa mi"}.items():
         assert main([*command, "--language", language, "--out", str(out)]) == 0
-        assert HumJudge().hear(read_audio(out), "up") == heard
+        words = HumJudge().hear(read_audio(out), "up").split()
+        assert list(dict.fromkeys(words)) == heard.split()  # The toy may hum a word twice.
     for options, cause in {
         "--language fr": "unknown language 'fr'; this model has up, down",
         "--heads 4": "has 3 draft head(s)",
