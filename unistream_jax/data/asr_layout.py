@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unistream_jax.data.markers import Markers
-from unistream_jax.data.sequence import Interleaved, Rejected
+from unistream_jax.data.sequence import Interleaved, Kind, Rejected
 from unistream_jax.schema import require_positive, require_range
 
 
@@ -36,8 +36,8 @@ class AsrLayout:
         """Everything that the model reads before it writes step `step`'s words."""
         if step == 0:
             out.add([markers.asr_task]).prefix = 1
-        end = markers.input_end if self.is_last(step, frames) else markers.listen_end
-        return out.add_frames(markers.listen_start, markers.frame, frames, end)
+        out.add([markers.listen_start]).add([markers.frame] * frames, Kind.SPEECH)
+        return out.add([markers.input_end if self.is_last(step, frames) else markers.listen_end])
 
     def terminator(self, markers: Markers, step: int, frames: int) -> int:
         """The token that follows a step's words."""

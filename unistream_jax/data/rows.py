@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,25 +70,19 @@ def pack_row(examples: Sequence[Example], shape: RowShape) -> Rows:
     ids = np.zeros(shape.length, np.uint32)
     targets, spoken = np.full((2, shape.length), NO_TARGET, np.int32)
     features = np.zeros((shape.length, ACOUSTIC_DIM + SEMANTIC_DIM), np.float32)
-    sequences = [example.sequence for example in examples]
-    lengths = np.array([len(sequence) for sequence in sequences], np.int32)
-    used = slice(lengths.sum())
-    for column, name in ((tokens, "tokens"), (kinds, "kinds"), (targets, "targets")):
-        column[used] = np.fromiter(
-            chain.from_iterable(getattr(s, name) for s in sequences), np.int32
-        )
-    segments[used] = np.arange(1, len(examples) + 1).repeat(lengths)
-    prefix[used] = np.repeat([sequence.prefix for sequence in sequences], lengths)
-    ids[used] = np.repeat([example.id for example in examples], lengths)
-    positions[used] = np.arange(used.stop) - (lengths.cumsum() - lengths).repeat(lengths)
-    if examples:
-        speech = kinds == Kind.SPEECH
-        features[speech] = np.concatenate([example.speech for example in examples])
-        spoken[speech] = [
-            *chain.from_iterable(e.sequence.spoken or [NO_TARGET] * len(e.speech) for e in examples)
-        ]
-    if voices := [example.voice for example in examples if example.voice is not None]:
-        features[kinds == Kind.VOICE] = np.concatenate(voices)
+    start = 0
+    for segment, example in enumerate(examples, start=1):
+        sequence = example.sequence
+        span = slice(start, start + len(sequence))
+        tokens[span], kinds[span], targets[span] = sequence.tokens, sequence.kinds, sequence.targets
+        segments[span], prefix[span], ids[span] = segment, sequence.prefix, example.id
+        positions[span] = np.arange(len(sequence))
+        features[span][kinds[span] == Kind.SPEECH] = example.speech
+        if sequence.spoken:
+            spoken[span][kinds[span] == Kind.SPEECH] = sequence.spoken
+        if example.voice is not None:
+            features[span][kinds[span] == Kind.VOICE] = example.voice
+        start = span.stop
     target_slots, target_mask = _listed(targets != NO_TARGET, shape.targets)
     frame_slots, frame_mask = _listed((kinds == Kind.SPEECH) & (shape.frames > 0), shape.frames)
     return Rows(

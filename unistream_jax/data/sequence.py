@@ -32,15 +32,6 @@ class Interleaved:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add_frames(
-        self, start: int, frame: int, count: int, end: int, kind: Kind = Kind.SPEECH
-    ) -> "Interleaved":
-        """Frames between two markers."""
-        self.tokens += (start, *[frame] * count, end)
-        self.kinds += (Kind.TOKEN, *[kind] * count, Kind.TOKEN)
-        self.targets += [NO_TARGET] * (count + 2)
-        return self
-
     def add(
         self, tokens: Iterable[int], kind: Kind = Kind.TOKEN, supervised: bool = False
     ) -> "Interleaved":

@@ -93,9 +93,8 @@ class _TtsLayout(abc.ABC):
 
 
 def _add_voice(out: Interleaved, markers: Markers, frames: int) -> Interleaved:
-    return out.add_frames(
-        markers.speech_start, markers.frame, frames, markers.speech_end, Kind.VOICE
-    )
+    out.add([markers.speech_start]).add([markers.frame] * frames, Kind.VOICE)
+    return out.add([markers.speech_end])
 
 
 def _spoken_tokens(words: Sequence[Sequence[int]], ends: Sequence[int], frames: int) -> list[int]:

@@ -49,11 +49,9 @@ def served(params: PyTree, precision: Precision) -> PyTree:
 def served_table(table: Float[Array, "rows width"], precision: Precision) -> PyTree:
     """A table that is on the device, as a matrix. It is copied only to be narrowed."""
     kind = _kind(table.shape, precision)
-    return (
-        {"rows": table}
-        if kind == table.dtype
-        else jax.jit(_narrowed, static_argnums=1)(table, kind)
-    )
+    if kind == table.dtype:
+        return {"rows": table}
+    return jax.jit(_narrowed, static_argnums=1)(table, kind)
 
 
 def _kind(shape: Sequence[int], precision: Precision) -> np.dtype:

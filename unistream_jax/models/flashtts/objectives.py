@@ -53,7 +53,7 @@ class SemanticObjective:
         self, params: PyTree, constants: PyTree, batch: SpelledMels, key: PRNGKeyArray
     ) -> dict[str, Term]:
         tokenizer = self.tokenizer.with_params(params["semantic_tokenizer"])
-        (digits, codes) = tokenizer.quantize(batch.log_mel)
+        digits, codes = tokenizer.quantize(batch.log_mel)
         speaker = tokenizer.speaker(batch.log_mel)
         mel, present = by_token(batch.log_mel)
 
