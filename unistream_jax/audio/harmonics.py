@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from unistream_jax.audio.mel import WINDOW, mel_edges, mel_magnitudes
 from unistream_jax.audio.timebase import SAMPLE_RATE
 
-_MIDDLE_HERTZ = 160
+MIDDLE_HERTZ = 160
 _OCTAVES = np.linspace(-1.25, 1.35, 80, dtype=np.float32)  # From that: 67 to 408 Hz.
 _ENVELOPE_HERTZ = 120  # Smoothing this wide removes the harmonics and leaves the formants.
 _RESOLVED_BINS = 30  # Up to 1.3 kHz. Higher harmonics blur as the pitch moves.
@@ -27,7 +27,7 @@ def smoothing() -> Float[np.ndarray, "bins bins"]:
 @functools.cache
 def _combs() -> Float[np.ndarray, "pitches bins"]:
     rng, time, combs = np.random.default_rng(0), np.arange(3 * WINDOW) / SAMPLE_RATE, []
-    for pitch in _MIDDLE_HERTZ * 2.0**_OCTAVES:
+    for pitch in MIDDLE_HERTZ * 2.0**_OCTAVES:
         harmonics = np.arange(pitch, SAMPLE_RATE / 2, pitch)[:, None]
         tone = np.sin(2 * np.pi * (harmonics * time + rng.random(harmonics.shape))).sum(axis=0)
         combs.append(0.5 * np.log(mel_magnitudes(tone).mean(axis=0) + 0.04))

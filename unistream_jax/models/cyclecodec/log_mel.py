@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from unistream_jax.audio import phase
 from unistream_jax.audio.harmonics import comb, find_pitch, smoothing
 from unistream_jax.audio.mel import MEL_BINS, TYPICAL_LOG_MEL
 from unistream_jax.layers.causal_conv import ConvBlock, Present
@@ -27,7 +28,7 @@ class MelNetworks:
     encoder_blocks: int = 3
     decoder_width: int = 160
     decoder_blocks: int = 5
-    phase_rounds: int = 32
+    phase_rounds: int = phase.ROUNDS
 
     def __post_init__(self) -> None:
         require_positive(self, "encoder_width", "encoder_blocks", "decoder_width")

@@ -32,7 +32,7 @@ class SpectralConfig:
     fine_blocks: int = 2
     coarse_width: int = 192
     coarse_blocks: int = 2
-    phase_rounds: int = 16
+    phase_rounds: int = phase.ROUNDS
 
     def __post_init__(self) -> None:
         require_positive(self, "vae_width", "fine_width", "coarse_width", "phase_rounds")

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from unistream_jax.audio import phase
 from unistream_jax.audio.mel import MELS_PER_FRAME
 from unistream_jax.audio.timebase import frame_count
 from unistream_jax.data.speaker_crops import clip_frames
@@ -31,7 +32,6 @@ from unistream_jax.streaming.voice import Voice, voice_prompt
 from unistream_jax.weights.model_folder import ModelFolder
 
 Vector = Float[np.ndarray, " speaker"]
-_PHASE_ROUNDS = 32
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -117,7 +117,7 @@ class FlashTts(Speaking):
 
     def player(self) -> MelPlayer:
         if self.config.vocoder is None:
-            return MelPlayer.by_phase(_PHASE_ROUNDS, MELS_PER_FRAME)
+            return MelPlayer.by_phase(phase.ROUNDS, MELS_PER_FRAME)
         vocoder = Vocoder(self.config.vocoder, self._dtype)
         return MelPlayer.by_vocoder(vocoder, self._params["vocoder"], BLOCK_TOKENS * MELS_PER_TOKEN)
 
