@@ -21,9 +21,11 @@ from unistream_jax.models.flashtts.language_model import (
 )
 from unistream_jax.models.flashtts.sampling import TokenSampling
 from unistream_jax.models.flashtts.token_to_mel import Conditions, TokenToMel, TokenToMelConfig
-from unistream_jax.streaming.flashtts.mel_stream import block_noise
+from unistream_jax.streaming.flashtts.mel_stream import MelStream, block_noise
 from unistream_jax.streaming.flashtts.model import FlashTts
 from unistream_jax.streaming.flashtts.token_step import Text
+from unistream_jax.streaming.flashtts.token_stream import TokenStream
+from unistream_jax.streaming.speaking import Order
 from unistream_jax.text.segments import text_tokens
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
@@ -46,11 +48,23 @@ MODEL = FlashTts(ModelFolder(CONFIG, PARAMS, TEXT))
 LONG = "do re mi fa fa mi do re " * 5
 
 
+def token_stream(model=MODEL, language="en", **changes):
+    batch = model.token_batch(1, replace(model.sampling, **changes))
+    stream = TokenStream(batch.step, TEXT, VOICE, LAYOUT.language_row(language), 0)
+
+    def take(wanted):
+        batch.fill({0: stream}, wanted)
+        taken, stream.tokens = stream.tokens, []
+        return taken
+
+    return stream, take
+
+
 def tokens(text, model=MODEL, language="en", **changes):
-    stream = model.token_stream(VOICE, language, 0, replace(model.sampling, **changes))
+    stream, take = token_stream(model, language, **changes)
     stream.text.feed(text)
     stream.text.close()
-    return sum(iter(lambda: stream.take(7), []), []), stream.drafting  # noqa: RUF017
+    return sum(iter(lambda: take(7), []), []), stream.drafting  # noqa: RUF017
 
 
 def test_greedy_drafting_gives_the_plain_decoders_tokens_which_are_the_teacher_forced_ones():
@@ -70,18 +84,16 @@ def test_greedy_drafting_gives_the_plain_decoders_tokens_which_are_the_teacher_f
 def openings(heads, verification="exact"):
     """How often each run of tokens 2 to 4 comes up, through the whole cached decoder."""
     sampling = replace(MODEL.sampling, heads=heads, verification=verification)
-    stream = MODEL.token_stream(VOICE, "en", 0, sampling)
-    step, params = stream._step, stream._params
-    text = Text(np.array([*text_tokens(TEXT, "mi"), *[-1] * 48]), 1, np.True_, 1)
-
-    def opening(seed):
-        progress = step.advance(params, step.start(params, VOICE, seed, 0), text, 4).progress
-        return jax.numpy.where(
-            np.arange(1, 4) < progress.length, progress.tokens[1:4], 4
-        ) @ np.array([25, 5, 1])
-
-    seeds = np.arange(3000, dtype=np.uint32) + 3000 * heads
-    return np.bincount(jax.lax.map(opening, seeds), minlength=125)
+    batch, count = MODEL.token_batch(1, sampling), 3000
+    step, params, ones = batch.step, batch._params, np.ones(count, np.int32)
+    one = step.begin(params, step.idle(1), 0, VOICE)
+    state = jax.tree.map(lambda x: x.repeat(count, axis=int(x.ndim == 5)), one)
+    words = np.tile([*text_tokens(TEXT, "mi"), *[-1] * 48], (count, 1))
+    seeds = np.arange(count, dtype=np.uint32) + count * heads
+    text = Text(words, ones, ones > 0, ones, seeds, 0 * ones)
+    progress = step.advance(params, state, text, 4 * ones).progress
+    runs = np.where(np.arange(1, 4) < progress.length[:, None], progress.tokens[:, 1:4], 4)
+    return np.bincount(runs @ [25, 5, 1], minlength=125)
 
 
 def chance_of_one_distribution(one, other):
@@ -101,9 +113,9 @@ def test_streamed_mel_equals_offline(distilled, steps):
     network = replace(CONFIG.token_to_mel, distilled=distilled)
     model = FlashTts(ModelFolder(replace(CONFIG, token_to_mel=network), PARAMS, TEXT))
     codes = np.random.default_rng(0).integers(4, size=52)
-    stream = model.mel_stream(VOICE, 5, TokenSampling(steps=steps))
+    batch, stream = model.mel_batch(2, TokenSampling(steps=steps)), MelStream(VOICE, 5)
     blocks = [codes[start : start + 6] for start in range(0, 54 + 6 * steps, 6)]
-    streamed = np.concatenate([stream.feed(block) for block in blocks])
+    streamed = np.concatenate([batch.feed({1: (stream, block)})[1] for block in blocks])
 
     given = Conditions(np.pad(codes, (0, 2))[None], np.arange(54)[None] < 52, VOICE[None])
 
@@ -114,7 +126,7 @@ def test_streamed_mel_equals_offline(distilled, steps):
     noise = np.concatenate([block_noise(np.uint32(5), block) for block in range(9)])[None]
     offline = mean_flow.sample(evaluate, noise, steps)[0][0, :52].reshape(-1, 80)
     np.testing.assert_allclose(streamed, offline + TYPICAL_LOG_MEL, atol=2e-4)
-    assert not stream.owes_frames
+    assert not stream.owed
 
 
 def test_the_mean_flow_targets_derivative_matches_finite_differences():
@@ -146,13 +158,45 @@ def test_the_audio_is_the_same_in_any_pieces_and_starts_before_the_end(text):
     )
 
 
+class MelAsAudio:
+    """Phase reconstruction would magnify the rounding that differs between batch sizes."""
+
+    def feed(self, log_mel):
+        return log_mel.ravel() / 100
+
+    def close(self):
+        return np.zeros(0)
+
+
+def test_streams_in_one_batch_get_what_they_would_alone(monkeypatch, compilations):
+    monkeypatch.setattr(MODEL, "player", MelAsAudio)
+    rng = np.random.default_rng(0)
+    orders = [
+        Order(LONG[: rng.integers(2, 120)] * (1 + n % 2), rng.normal(size=3), ("en", "zh")[n % 2])
+        for n in range(9)
+    ]
+    alone = [MODEL.synthesize(x.text, x.voice, language=x.language) for x in orders]
+    MODEL.warm_up(3)
+    compilations.clear()
+    pool = MODEL.speakers(3)
+    with pool.speak() as abandoned:
+        next(abandoned.feed(LONG))
+    together = pool.serve(  # Text in pieces, so that some streams stall while others run.
+        (functools.partial(pool.speak, x.voice, language=x.language), zip(x.text, strict=True))
+        for x in orders
+    )
+    for served, expected in zip(together, alone, strict=True):
+        np.testing.assert_allclose(np.concatenate(served.output), expected, atol=1e-5)
+    assert pool.free_slots == 3 and not compilations
+
+
 def test_decoding_starts_on_the_first_token_and_waits_for_late_text():
-    stream = MODEL.token_stream(VOICE, "en", 0, MODEL.sampling)
-    assert stream.take(99) == []
+    stream, take = token_stream()
+    assert take(99) == []
     stream.text.feed("do ")
-    assert len(stream.take(99)) == 1 and stream.take(99) == []
+    assert len(take(99)) == 1 and take(99) == []
     stream.text.feed("re mi fa do re mi fa do ")
-    assert 5 <= len(stream.take(99)) <= 8 and stream.take(99) == []
+    assert 5 <= len(take(99)) <= 8 and take(99) == []
 
 
 def test_text_that_never_ends_is_spoken_as_it_comes_in_bounded_memory(compilations):
@@ -161,7 +205,7 @@ def test_text_that_never_ends_is_spoken_as_it_comes_in_bounded_memory(compilatio
     compilations.clear()
     for _ in range(8):
         spoken.append(sum(map(len, session.feed(LONG + "do re mi fa do re mi fa "))))
-        assert len(session._tokens.text.segments) <= 1
+        assert len(session.tokens.text.segments) <= 1
     assert min(spoken) > 0 and not compilations
 
 

@@ -1,4 +1,4 @@
-"""Adds losses of your own to any stage that has a `learner`."""
+"""Adds losses of your own to any stage that learns."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 from unistream_jax.errors import UserError
 from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term
+from unistream_jax.recipes.model_stage import LearningStage
 from unistream_jax.train.state import Learner, Objective
 
 Loss = Callable[[Any, PyTree, PyTree], Term]  # Of (the stage's objective, params, batch).
@@ -16,7 +17,7 @@ Loss = Callable[[Any, PyTree, PyTree], Term]  # Of (the stage's objective, param
 
 def with_terms(stage: Any, **terms: Loss) -> Any:
     """The stage with these terms too, each at weight 1 unless its `loss_weights` names it."""
-    if not hasattr(stage, "learner"):
+    if not isinstance(stage, LearningStage):
         raise UserError(f"the stage '{stage.name}' trains nothing, so it takes no loss")
 
     @dataclass(frozen=True, kw_only=True)

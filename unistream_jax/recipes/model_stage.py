@@ -21,13 +21,12 @@ from unistream_jax.train.trainer import Trainer
 from unistream_jax.weights.model_folder import ModelFolder
 
 T = TypeVar("T")
+Finish = Callable[[PyTree], PyTree]  # From trained parameters to a model folder's, by network.
 _REMOTE_READERS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearningStage(TrainingStage):
-    """The learner's parameters are keyed by network, like a model folder's."""
-
     loss_weights: dict[str, float] = field(default_factory=dict)  # Each replaces a default.
     output: ClassVar[str] = "model"
 
@@ -45,6 +44,11 @@ class LearningStage(TrainingStage):
     def blank_batch(self, start: ModelFolder) -> PyTree:
         """A batch of the right shapes, made without data."""
 
+    def adapted(self, learner: Learner, start: ModelFolder) -> tuple[Learner, Finish]:
+        """What is really trained. By default the learner itself, whose networks are then kept."""
+        networks = start.config.networks
+        return learner, lambda params: {name: params[name] for name in networks if name in params}
+
     def drawn(
         self, run: Run, sources: Mapping[str, T], batch: Callable[[T, tuple[int, ...]], PyTree]
     ) -> Feed:
@@ -60,11 +64,10 @@ class LearningStage(TrainingStage):
 
     def run(self, run: Run) -> None:
         start = self.starting_point(run)
-        trainer = self._trainer(run, start, None)
+        trainer, finish = self._trainer(run, start, None)
         state = train(trainer, self.feed(run, start, trainer.share), run.folder(self.name))
-        kept = {name: x for name, x in state.params.items() if name in start.config.networks}
-        trained = replace(start, params=start.params | hosts.gather(kept))
-        hosts.on_leader(lambda: trained.save(run.output(self.name)))
+        params, out = hosts.gather(state.params), run.output(self.name)
+        hosts.on_leader(lambda: replace(start, params=start.params | finish(params)).save(out))
 
     def outline(self, run: Run) -> ModelFolder:
         start = self.starting_point(run)
@@ -72,15 +75,16 @@ class LearningStage(TrainingStage):
 
     def rehearsal(self, run: Run, devices: Sequence[jax.Device] | int) -> tuple[Trainer, PyTree]:
         start = self.starting_point(run)
-        return self._trainer(run, start, devices), self.blank_batch(start)
+        return self._trainer(run, start, devices)[0], self.blank_batch(start)
 
     def _trainer(
         self, run: Run, start: ModelFolder, devices: Sequence[jax.Device] | int | None
-    ) -> Trainer:
+    ) -> tuple[Trainer, Finish]:
         learner = self.learner(run, start)
         learner = replace(learner, loss_weights={**learner.loss_weights, **self.loss_weights})
+        learner, finish = self.adapted(learner, start)
         parallelism, seed = run.experiment.parallelism, run.seed(self.name)
-        return Trainer(learner, self.training, parallelism, seed, devices)
+        return Trainer(learner, self.training, parallelism, seed, devices), finish
 
 
 @dataclass(frozen=True, kw_only=True)

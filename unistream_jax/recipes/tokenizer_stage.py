@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import grain
 import numpy as np
 from jaxtyping import PyTree
 
@@ -80,16 +79,8 @@ class TokenizerStage(DataStage, LearningStage):
         )
 
     def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
-        splits, seed, plain = run.data(self).training_splits, run.seed(self.name), Augmentation()
+        splits = run.data(self).training_splits
         rows = {name: MelRows(split, start.text, self.row_frames) for name, split in splits.items()}
-        augmentations = self.vae_augmentation, self.semantic_augmentation
-        batches = grain.MapDataset.range(2**31).map(
-            lambda step: self._batch(rows["train"], *augmentations, share, (seed, step))
-        )
-        count = self.validation_batches * ("validation" in rows)
-        held_out = [
-            self._batch(rows["validation"], plain, plain, share, (seed, n)) for n in range(count)
-        ]
 
         def previews(params: PyTree) -> dict[str, Samples]:
             samples = splits["train"].audio(0)[: 3 * SAMPLE_RATE]
@@ -99,21 +90,19 @@ class TokenizerStage(DataStage, LearningStage):
                 )
             }
 
-        return Feed(batches, held_out, previews)
+        feed = self.drawn(run, rows, lambda source, key: self._batch(source, key, share))
+        return replace(feed, previews=previews)
 
     def blank_batch(self, start: ModelFolder) -> TokenizerBatch:
         mels = np.zeros((self.vae_rows, self.row_frames * MELS_PER_FRAME, MEL_BINS), np.float32)
         labelled = LabelledMels.empty(self.semantic_rows, self.row_frames)
         return TokenizerBatch(mels, np.zeros(self.vae_rows, np.int32), labelled)
 
-    def _batch(
-        self,
-        rows: MelRows,
-        light: Augmentation,
-        hard: Augmentation,
-        share: Share,
-        key: tuple[int, int],
-    ) -> TokenizerBatch:
+    def _batch(self, rows: MelRows, key: tuple[int, ...], share: Share) -> TokenizerBatch:
+        light, hard = self.vae_augmentation, self.semantic_augmentation
+        if rows.split.name != "train":
+            light = hard = Augmentation()
+
         def rng(part: int, row: int) -> np.random.Generator:
             return np.random.default_rng([*key, part, row])  # The same on whichever host reads it.
 

@@ -1,11 +1,9 @@
 """Trains Uni-Stream: a specialist with one task, or the unified model with both."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Self
 
-import jax
 import numpy as np
 from jaxtyping import PyTree
 
@@ -22,18 +20,18 @@ from unistream_jax.models.unistream.model import LATENT_STATISTICS, UniStream
 from unistream_jax.models.unistream.objective import DiffusionTraining, UniStreamObjective
 from unistream_jax.models.unistream.work import batch_work
 from unistream_jax.recipes import starting_point
-from unistream_jax.recipes.experiment import Rehearsal, Run, TrainingStage
+from unistream_jax.recipes.experiment import Rehearsal, Run
+from unistream_jax.recipes.model_stage import Finish, LearningStage
 from unistream_jax.recipes.unistream_feed import UniStreamFeeder
 from unistream_jax.train import hosts
-from unistream_jax.train.loop import Feed, train
+from unistream_jax.train.loop import Feed
 from unistream_jax.train.lora import Adaptation, Lora
 from unistream_jax.train.state import Learner
-from unistream_jax.train.trainer import Trainer
 from unistream_jax.weights.model_folder import ModelFolder
 
 
 @dataclass(frozen=True, kw_only=True)
-class UniStreamStage(TrainingStage):
+class UniStreamStage(LearningStage):
     """Starts from the stage `start`, with a fresh optimiser.
 
     Where `start` holds a speech tokenizer alone, the network is either the architecture `model`,
@@ -52,8 +50,6 @@ class UniStreamStage(TrainingStage):
     lora: Lora = Lora()
     diffusion: DiffusionTraining = DiffusionTraining()
     sampling: Sampling = Sampling()
-    loss_weights: dict[str, float] = field(default_factory=dict)
-    output = "model"
 
     def __post_init__(self) -> None:
         if not self.tasks:
@@ -92,27 +88,7 @@ class UniStreamStage(TrainingStage):
         tts = self.tts and replace(self.tts, rows=factor * self.tts.rows)
         return replace(self, asr=asr, tts=tts)
 
-    def run(self, run: Run) -> None:
-        start = self.starting_point(run)
-        hosts.on_leader(lambda: self._check_weights(run, start))
-        trainer, finish = self._trainer(run, start, None)
-        state = train(trainer, self.feed(run, start, trainer.share), run.folder(self.name))
-        params = hosts.gather(state.params)
-        hosts.on_leader(lambda: _with_weights(start, finish(params)).save(run.output(self.name)))
-
-    def outline(self, run: Run) -> ModelFolder:
-        start = self.starting_point(run)
-        return ModelFolder.outline(start.config, start.text)
-
-    def rehearsal(self, run: Run, devices: Sequence[jax.Device] | int) -> tuple[Trainer, PyTree]:
-        start = self.starting_point(run)
-        assert start.config.unistream is not None
-        lexicon = Lexicon(start.config.unistream.markers, start.text)
-        batch = {name: typical_batch(task, lexicon) for name, task in self.tasks.items()}
-        return self._trainer(run, start, devices)[0], batch
-
     def starting_point(self, run: Run) -> ModelFolder:
-        """This stage's config, with the weights that exist before it."""
         start, origin = run.model(self.start), f"{self.name}: starting from '{self.start}'"
         start = start.without("mean_flow_head")  # It would no longer fit the model that it copied.
         if start.config.speech_tokenizer is None:
@@ -132,9 +108,9 @@ class UniStreamStage(TrainingStage):
         if self.tts and not (decodes and start.config.unistream.head):
             raise UserError(f"{origin} gives an ASR model, which has no parts to speak with")
         start = starting_point.with_rows_for_markers(start)
-        if "latent_scale" not in start.params["unistream"] and not isinstance(run, Rehearsal):
-            scale = starting_point.latent_statistics(DataSet(run.output(self._latents[0]))["train"])
-            start = _with_weights(start, start.params["unistream"] | scale)
+        if not isinstance(run, Rehearsal):
+            start = self._with_latent_scale(run, start)
+            hosts.on_leader(lambda: self._check_weights(run, start))
         asr, tts = self.asr.layout if self.asr else None, self.tts.layout if self.tts else None
         return replace(
             start, config=replace(start.config, asr=asr, tts=tts, sampling=self.sampling)
@@ -162,7 +138,7 @@ class UniStreamStage(TrainingStage):
         return Learner(
             student.init_params,
             objective,
-            self.loss_weights | {"asr_token_errors": 0.0},
+            {"asr_token_errors": 0.0},
             warm_start=start.params["unistream"],
             constants=teacher_params,
             frozen=lambda name: name.startswith(LATENT_STATISTICS + unused),
@@ -173,19 +149,19 @@ class UniStreamStage(TrainingStage):
         feeder = UniStreamFeeder(run, self.name, self.tasks, start)
         return feeder.feed(share, self.validation_batches, previews=not self.lora.rank)
 
-    def _trainer(
-        self, run: Run, start: ModelFolder, devices: Sequence[jax.Device] | int | None
-    ) -> tuple[Trainer, Callable[[PyTree], PyTree]]:
-        """Also returns the function that turns the trained parameters into the model's."""
+    def blank_batch(self, start: ModelFolder) -> PyTree:
         assert start.config.unistream is not None
-        learner, finish = self.learner(run, start), lambda params: params
-        if self.lora.rank:
-            tables = dict.fromkeys(TABLES, astuple(start.config.unistream.markers))
-            dtype = compute_dtype(self.training.precision)
-            adaptation = Adaptation(learner, self.lora, "backbone/", tables, dtype)
-            learner, finish = adaptation.learner(), adaptation.merged
-        parallelism, seed = run.experiment.parallelism, run.seed(self.name)
-        return Trainer(learner, self.training, parallelism, seed, devices), finish
+        lexicon = Lexicon(start.config.unistream.markers, start.text)
+        return {name: typical_batch(task, lexicon) for name, task in self.tasks.items()}
+
+    def adapted(self, learner: Learner, start: ModelFolder) -> tuple[Learner, Finish]:
+        assert start.config.unistream is not None
+        if not self.lora.rank:
+            return learner, lambda params: {"unistream": params}
+        tables = dict.fromkeys(TABLES, astuple(start.config.unistream.markers))
+        dtype = compute_dtype(self.training.precision)
+        adaptation = Adaptation(learner, self.lora, "backbone/", tables, dtype)
+        return adaptation.learner(), lambda params: {"unistream": adaptation.merged(params)}
 
     def _teacher_network(
         self, task: str, teacher: ModelFolder, student: ModelFolder
@@ -205,6 +181,12 @@ class UniStreamStage(TrainingStage):
             raise UserError(f"{origin} has another prediction type")
         return theirs
 
+    def _with_latent_scale(self, run: Run, start: ModelFolder) -> ModelFolder:
+        if "latent_scale" in (weights := start.params["unistream"]):
+            return start
+        scale = starting_point.latent_statistics(DataSet(run.output(self._latents[0]))["train"])
+        return replace(start, params=start.params | {"unistream": weights | scale})
+
     def _check_weights(self, run: Run, start: ModelFolder) -> None:
         """An ASR teacher keeps its own latent scale. A TTS teacher's head sees the student's."""
         encoders = {
@@ -221,7 +203,3 @@ class UniStreamStage(TrainingStage):
             ours = start.params["unistream"]
             if not all(np.array_equal(theirs[name], ours[name]) for name in LATENT_STATISTICS):
                 raise UserError(f"{self.name}: '{self.tts_teacher}' has another latent scale")
-
-
-def _with_weights(folder: ModelFolder, weights: PyTree) -> ModelFolder:
-    return replace(folder, params=folder.params | {"unistream": weights})

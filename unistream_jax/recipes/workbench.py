@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 from unistream_jax.errors import UserError
 from unistream_jax.recipes.experiment import Run
 from unistream_jax.recipes.extra_terms import Loss, with_terms
+from unistream_jax.recipes.model_stage import LearningStage
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.train.loop import Feed
 from unistream_jax.train.trainer import Trainer
@@ -40,7 +41,7 @@ class Workbench:
     """`params` are the weights that the stage starts from. Its earlier stages must be done."""
 
     def __init__(self, run: Run, stage: str) -> None:
-        stages: dict[str, Any] = {x.name: x for x in run.experiment.stages if hasattr(x, "learner")}
+        stages = {x.name: x for x in run.experiment.stages if isinstance(x, LearningStage)}
         if stage not in stages:
             raise UserError(f"a workbench takes one of the stages {', '.join(stages)}")
         self.run, self.stage = run, stages[stage]

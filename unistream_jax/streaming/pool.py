@@ -14,6 +14,12 @@ _WAITING_PER_SLOT = 8  # Finished streams that may wait for an earlier one's tur
 Output = TypeVar("Output")
 
 
+def check_slots(slots: int) -> int:
+    if not 1 <= slots <= MAX_SLOTS:
+        raise UserError(f"slots must lie in 1..{MAX_SLOTS}, not {slots}")
+    return slots
+
+
 def slots_for(streams: int) -> int:
     """For work that is all there: a power of 2, so that few sizes ever compile."""
     return min(16, 1 << (max(streams, 1).bit_length() - 1))
@@ -80,9 +86,7 @@ class Pool(abc.ABC, Generic[S]):
     """Use a pool and its sessions from one thread at a time."""
 
     def __init__(self, slots: int) -> None:
-        if not 1 <= slots <= MAX_SLOTS:
-            raise UserError(f"slots must lie in 1..{MAX_SLOTS}, not {slots}")
-        self.slots = slots
+        self.slots = check_slots(slots)
         self._members: weakref.WeakValueDictionary[int, S] = weakref.WeakValueDictionary()
 
     @property

@@ -1,9 +1,11 @@
 """Moves one stream's state into a batch, and keeps idle streams' state as it is."""
 
 import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from unistream_jax.layers.attention import KVCache
@@ -33,6 +35,17 @@ def with_slot(state: PyTree, own: PyTree | None, slot: Int[Array, ""]) -> PyTree
     if own is None:
         return jax.tree.map(lambda whole: whole.at[slot].set(0), state)
     return jax.tree.map(lambda whole, part: whole.at[slot].set(part[0]), state, own)
+
+
+def in_slots(inputs: Mapping[int, PyTree], slots: int) -> PyTree:
+    """Some streams' inputs as one batch on the host. The other slots get zeros."""
+
+    def batch(*rows: np.ndarray) -> np.ndarray:
+        whole = np.zeros((slots, *rows[0].shape), rows[0].dtype)
+        whole[[*inputs]] = rows
+        return whole
+
+    return jax.tree.map(batch, *inputs.values())
 
 
 def where_active(active: Bool[Array, " slots"], new: PyTree, old: PyTree) -> PyTree:

@@ -54,7 +54,7 @@ class Speaking(abc.ABC):
         """A pool for up to `slots` streams, each of which starts with its `speak`."""
 
     @abc.abstractmethod
-    def warm_up(self) -> None: ...
+    def warm_up(self, slots: int = 1) -> None: ...
 
     def speak(
         self, voice: Any = None, *, language: str | None = None, seed: int = 0, sampling: Any = None

@@ -21,11 +21,12 @@ from unistream_jax.models.flashtts.sampling import TokenSampling
 from unistream_jax.models.flashtts.semantic_tokenizer import SemanticTokenizer
 from unistream_jax.models.flashtts.token_to_mel import BLOCK_TOKENS, TokenToMel
 from unistream_jax.models.vocoder import Vocoder
-from unistream_jax.streaming.flashtts.mel_stream import MelStep, MelStream
+from unistream_jax.streaming.flashtts.mel_stream import MelBatch, MelStep, MelStream
 from unistream_jax.streaming.flashtts.session import FlashSpeakers, Parts
 from unistream_jax.streaming.flashtts.token_step import TokenStep
-from unistream_jax.streaming.flashtts.token_stream import TokenStream
+from unistream_jax.streaming.flashtts.token_stream import TokenBatch, TokenStream
 from unistream_jax.streaming.mel_player import MelPlayer
+from unistream_jax.streaming.pool import check_slots
 from unistream_jax.streaming.served_weights import Precision, activation_dtype, served
 from unistream_jax.streaming.speaking import Speaking
 from unistream_jax.streaming.voice import Voice, voice_prompt
@@ -40,8 +41,6 @@ def _speaker(tokenizer: SemanticTokenizer, params: PyTree, log_mel: Array) -> Ar
 
 
 class FlashTts(Speaking):
-    """Sessions share the weights and the compiled code, and nothing else."""
-
     token_step = TokenStep
 
     def __init__(
@@ -64,12 +63,14 @@ class FlashTts(Speaking):
 
     def speakers(self, slots: int, sampling: TokenSampling | None = None) -> FlashSpeakers:
         settings = sampling or self.sampling
+        tokens = self.token_batch(check_slots(slots), settings)
 
         def parts(voice: Voice | Vector | None, language: str | None, seed: int) -> Parts:
-            tokens = self.token_stream(speaker := self.speaker(voice), language, seed, settings)
-            return tokens, self.mel_stream(speaker, seed, settings), self.player()
+            speaker, row = self.speaker(voice), self.layout.language_row(language)
+            stream = TokenStream(tokens.step, self.text, speaker, row, seed)
+            return stream, MelStream(speaker, seed), self.player()
 
-        return FlashSpeakers(parts, slots)
+        return FlashSpeakers(parts, tokens, self.mel_batch(slots, settings), slots)
 
     def speaker(self, voice: Voice | Vector | None) -> Vector:
         """With no voice, that of the first utterance in training."""
@@ -97,9 +98,7 @@ class FlashTts(Speaking):
         tokenizer = SemanticTokenizer(config, self._dtype)
         return np.asarray(_speaker(tokenizer, self._params["semantic_tokenizer"], padded))
 
-    def token_stream(
-        self, speaker: Vector, language: str | None, seed: int, sampling: TokenSampling
-    ) -> TokenStream:
+    def token_batch(self, slots: int, sampling: TokenSampling) -> TokenBatch:
         drafts = self.config.draft_heads
         available = drafts.heads if drafts else 0
         heads = available if sampling.heads is None else sampling.heads
@@ -107,13 +106,11 @@ class FlashTts(Speaking):
             raise UserError(f"{self.name}: has {available} draft head(s), not {heads}")
         step = self.token_step(self._model, DraftHeads(drafts) if drafts else None, heads, sampling)
         params = {part: self._params.get(part) for part in ("flashtts", "draft_heads")}
-        return TokenStream(
-            step, params, self.text, speaker, self.layout.language_row(language), seed
-        )
+        return TokenBatch(step, params, slots)
 
-    def mel_stream(self, speaker: Vector, seed: int, sampling: TokenSampling) -> MelStream:
+    def mel_batch(self, slots: int, sampling: TokenSampling) -> MelBatch:
         step = MelStep(self._decoder, sampling.steps)
-        return MelStream(step, self._params["token_to_mel"], speaker, seed, sampling.noise)
+        return MelBatch(step, self._params["token_to_mel"], slots, sampling.noise)
 
     def player(self) -> MelPlayer:
         if self.config.vocoder is None:
@@ -121,11 +118,12 @@ class FlashTts(Speaking):
         vocoder = Vocoder(self.config.vocoder, self._dtype)
         return MelPlayer.by_vocoder(vocoder, self._params["vocoder"], BLOCK_TOKENS * MELS_PER_TOKEN)
 
-    def warm_up(self) -> None:
+    def warm_up(self, slots: int = 1) -> None:
         """Compiles every step now, so that no stream waits for the compiler."""
         text, voice, _ = self.trial_order()
         with warnings.catch_warnings(category=CutOffWarning, action="ignore"):
-            self.synthesize(text, voice if self.config.semantic_tokenizer else None)
+            session = self.speakers(slots).speak(voice if self.config.semantic_tokenizer else None)
+            _ = *session.feed(text), *session.close()
 
 
 def _read_vector(path: Path) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A stream of text in, audio out."""
+"""Streams of text in, audio out."""
 
 import time
 from collections.abc import Callable
@@ -9,9 +9,9 @@ import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE
 from unistream_jax.models.flashtts.token_to_mel import BLOCK_TOKENS
-from unistream_jax.streaming.flashtts.mel_stream import MelStream
-from unistream_jax.streaming.flashtts.token_stream import Drafting, TokenStream
-from unistream_jax.streaming.mel_player import MelPlayer
+from unistream_jax.streaming.flashtts.mel_stream import MelBatch, MelStream
+from unistream_jax.streaming.flashtts.token_stream import Drafting, TokenBatch, TokenStream
+from unistream_jax.streaming.mel_player import LogMel, MelPlayer
 from unistream_jax.streaming.pool import Pool
 from unistream_jax.streaming.speaking import SpeechSession
 
@@ -29,11 +29,17 @@ class Latency:
 
 
 class FlashSpeakers(Pool["FlashSession"]):
-    """Its streams take turns; they do not share a batch."""
+    """The language model and the mel decoder run on one batch. Each stream has its own player."""
 
-    def __init__(self, parts: Callable[[Any, str | None, int], Parts], slots: int) -> None:
+    def __init__(
+        self,
+        parts: Callable[[Any, str | None, int], Parts],
+        tokens: TokenBatch,
+        mel: MelBatch,
+        slots: int,
+    ) -> None:
         super().__init__(slots)
-        self._parts = parts
+        self._parts, self._tokens, self._mel = parts, tokens, mel
 
     def speak(
         self, voice: Any = None, *, language: str | None = None, seed: int = 0
@@ -42,16 +48,19 @@ class FlashSpeakers(Pool["FlashSession"]):
         return FlashSession(self, *self._parts(voice, language, seed))
 
     def _advance(self, sessions: list["FlashSession"]) -> None:
+        self._tokens.fill({session.slot: session.tokens for session in sessions}, BLOCK_TOKENS)
+        started = time.perf_counter()
+        blocks = {x.slot: (x.mel, block) for x in sessions if (block := x.next_block()) is not None}
+        frames = self._mel.feed(blocks) if blocks else {}
         for session in sessions:
-            session.advance()
+            session.play(frames.get(session.slot), started)
 
 
 class FlashSession(SpeechSession):
     def __init__(
         self, pool: FlashSpeakers, tokens: TokenStream, mel: MelStream, player: MelPlayer
     ) -> None:
-        self._tokens, self._mel, self._player = tokens, mel, player
-        self._waiting: list[int] = []
+        self.tokens, self.mel, self._player = tokens, mel, player
         self._text_is_late = True
         self._samples, self._started, self._decoding = 0, time.perf_counter(), 0.0
         self._first_token: float | None = None
@@ -60,11 +69,11 @@ class FlashSession(SpeechSession):
 
     def put(self, text: str) -> None:
         self._require_open()
-        self._tokens.text.feed(text)
+        self.tokens.text.feed(text)
         self._note_text()
 
     def end(self) -> None:
-        self._tokens.text.close()
+        self.tokens.text.close()
         self._ended = True
         self._note_text()
 
@@ -78,37 +87,32 @@ class FlashSession(SpeechSession):
 
     @property
     def drafting(self) -> Drafting:
-        return self._tokens.drafting
+        return self.tokens.drafting
 
     def _note_text(self) -> None:
         self._text_is_late = False
-        if self._first_token is None and self._tokens.text.segments:
+        if self._first_token is None and self.tokens.text.segments:
             self._first_token = time.perf_counter() - self._started
 
-    def advance(self) -> None:
-        """Makes a packet, if there is text enough."""
-        block, started = self._next_block(), time.perf_counter()
-        self._text_is_late, self.cut_offs = block is None, self._tokens.cut_offs
-        if block is None:
+    def next_block(self) -> list[int] | None:
+        """None while the text is late, and once all frames are out."""
+        made, self.cut_offs = self.tokens.tokens, self.tokens.cut_offs
+        self._text_is_late = len(made) < BLOCK_TOKENS and not self._ended
+        self.finished = self._ended and not (made or self.mel.owed)
+        if self._text_is_late or self.finished:
+            return None
+        self.tokens.tokens = made[BLOCK_TOKENS:]
+        return made[:BLOCK_TOKENS]
+
+    def play(self, frames: LogMel | None, decoding_since: float) -> None:
+        if frames is None and not self.finished:
             return
-        self.finished = not (block or self._mel.owes_frames)
-        audio = self._player.close() if self.finished else self._player.feed(self._mel.feed(block))
-        self._decoding += time.perf_counter() - started
+        audio = self._player.close() if frames is None else self._player.feed(frames)
+        self._decoding += time.perf_counter() - decoding_since
         if len(audio):
             self._samples += len(audio)
             self.latency = self.latency or self._latency()
             self._output.append(np.clip(audio, -1, 1))
-
-    def _next_block(self) -> list[int] | None:
-        """None while the text is late."""
-        while (missing := BLOCK_TOKENS - len(self._waiting)) > 0:
-            if not (more := self._tokens.take(missing)):
-                if not self._ended:
-                    return None
-                break
-            self._waiting += more
-        block, self._waiting = self._waiting[:BLOCK_TOKENS], self._waiting[BLOCK_TOKENS:]
-        return block
 
     def _latency(self) -> Latency:
         total, first = time.perf_counter() - self._started, self._first_token or 0.0

@@ -1,15 +1,16 @@
-"""A stream of text in, speech tokens out."""
+"""Streams of text in, speech tokens out."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int, PyTree
 
 from unistream_jax.data.tracks import NO_TEXT
 from unistream_jax.errors import CutOffWarning
-from unistream_jax.streaming.flashtts.token_step import Progress, Text, TokenState, TokenStep
+from unistream_jax.streaming.flashtts.token_step import Progress, Text, TokenStep
+from unistream_jax.streaming.slots import in_slots
 from unistream_jax.text.segments import Segmenter
 from unistream_jax.text.tokenizer import TextTokenizer
 
@@ -36,53 +37,71 @@ class TokenStream:
     def __init__(
         self,
         step: TokenStep,
-        params: PyTree,
         tokenizer: TextTokenizer,
         speaker: Float[np.ndarray, " speaker"],
         language: int,
         seed: int,
     ) -> None:
-        self._step, self._params, self._speaker = step, params, speaker
-        self._language, self._seed = np.int32(language), np.uint32(seed % 2**32)
+        self._step, self._language, self._seed = step, np.int32(language), np.uint32(seed % 2**32)
         self._max_text_tokens = step.model.config.layout.max_text_tokens
         tag = step.model.config.layout.languages[language - 1] if language else ""
-        self.text = Segmenter(tokenizer, self._max_text_tokens, tag)
+        self.speaker, self.text = speaker, Segmenter(tokenizer, self._max_text_tokens, tag)
+        self.tokens: list[int] = []  # Made, and not yet taken.
+        self.progress = step.no_progress()
         self.drafting = Drafting(0, 0, *np.zeros((2, step.heads), int))
         self.cut_offs = self._segments = 0
-        self._running: tuple[TokenState, Progress] | None = None
 
-    def take(self, wanted: int) -> list[int]:
-        """About `wanted` new tokens; none if the model waits for text, or has spoken it all."""
+    def runnable_text(self) -> Text | None:
+        """None if the model waits for text, or has spoken it all."""
         while self.text.segments:
             segment = self.text.segments[0]
             tokens = np.full(self._max_text_tokens + 1, NO_TEXT, np.int32)
             tokens[: len(segment.tokens)] = segment.tokens
-            text = Text(
-                tokens, np.int32(len(segment.tokens)), np.bool_(segment.ended), self._language
-            )
-            if self._running is None:
-                state = self._step.start(self._params, self._speaker, self._seed, self._segments)
-                self._running = state, _on_host(state.progress)
-            state, before = self._running
-            if not self._step.can_run(before, text):
-                return []
-            state = self._step.advance(self._params, state, text, before.length + np.int32(wanted))
-            progress = _on_host(state.progress)
-            self._running = state, progress
-            if self._step.finished(progress, text):
-                self._finish_segment(progress)
-            if progress.length > before.length:
-                return progress.tokens[before.length : progress.length].tolist()
-        return []
+            known, ended = np.int32(len(segment.tokens)), np.bool_(segment.ended)
+            text = Text(tokens, known, ended, self._language, self._seed, np.int32(self._segments))
+            if not self._step.finished(self.progress, text):
+                return text if self._step.can_run(self.progress, text) else None
+            self._finish_segment()
+        return None
 
-    def _finish_segment(self, progress: Progress) -> None:
+    def receive(self, progress: Progress) -> None:
+        self.tokens += progress.tokens[self.progress.length : progress.length].tolist()
+        self.progress = progress
+
+    def _finish_segment(self) -> None:
+        progress, self.progress = self.progress, self._step.no_progress()
         self.text.segments.popleft()
         self.drafting.add(progress)
-        self._running, self._segments = None, self._segments + 1
+        self._segments += 1
         self.cut_offs += not progress.stopped
         if self.cut_offs == 1 and not progress.stopped:
             warnings.warn("the model did not stop speaking; cut off", CutOffWarning, stacklevel=4)
 
 
-def _on_host(progress: Progress) -> Progress:
-    return jax.tree.map(np.array, progress)  # Copies, since the next step reuses these buffers.
+class TokenBatch:
+    """A stream must keep its slot."""
+
+    def __init__(self, step: TokenStep, params: PyTree, slots: int) -> None:
+        self.step, self._params, self._slots, self._state = step, params, slots, step.idle(slots)
+
+    def fill(self, streams: Mapping[int, TokenStream], wanted: int) -> None:
+        """Runs until each stream holds `wanted` tokens, or has no more text to go on."""
+        while texts := {
+            slot: text
+            for slot, stream in streams.items()
+            if len(stream.tokens) < wanted and (text := stream.runnable_text())
+        }:
+            until = np.zeros(self._slots, np.int32)
+            for slot in texts:
+                stream = streams[slot]
+                until[slot] = stream.progress.length + wanted - len(stream.tokens)
+                if not stream.progress.passes:
+                    self._state = self.step.begin(
+                        self._params, self._state, np.int32(slot), stream.speaker
+                    )
+            text = in_slots(texts, self._slots)
+            self._state = self.step.advance(self._params, self._state, text, until)
+            # Copies, since the next step reuses these buffers.
+            progress = [np.array(x) for x in self._state.progress]
+            for slot in texts:
+                streams[slot].receive(Progress(*(x[slot] for x in progress)))
