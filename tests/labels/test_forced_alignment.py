@@ -65,7 +65,8 @@ def test_hub_models_find_pipers_known_times():
     pytest.importorskip("transformers")
     pytest.importorskip("piper")
     rng, speaker = random.Random("unseen"), PiperSpeaker("john")
-    said = [u for u in (speaker.say("x", natural_sentence(rng)) for _ in range(4)) if u]
+    texts = filter(speaker.keeps_words_apart, (natural_sentence(rng) for _ in range(4)))
+    said = [speaker.say("x", text) for text in texts]
     clips = Clips([Label("x", "", 0, None)] * len(said), [u.audio for u in said])
     true = np.array([(word.start, word.end) for u in said for word in u.words])
     batched = _Ctc("batched", Wav2Vec2(batch_seconds=6))

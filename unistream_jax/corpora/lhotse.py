@@ -73,7 +73,7 @@ def read_lhotse(source: Path) -> Iterator[Utterance | Problem]:
     for path in manifests:
         read = _read_supervisions if _named([path], "supervisions") else _read_cuts
         held_out = _HELD_OUT.search(path.name.lower())
-        split = held_out and (held_out[0] if held_out[1] != held_out[0] else held_out[1])
+        split = held_out[0] if held_out else None
         split = "validation" if split in ("dev", "valid") else split
         for item in read(path):
             yield replace(item, split=split) if isinstance(item, Utterance) else item
