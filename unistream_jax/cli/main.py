@@ -79,8 +79,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def program() -> int:
     """`main` in a process of its own."""
+    # Collecting JAX's objects would take a third of a second on the way in, and again going out.
+    gc.set_threshold(20_000)
     status = main()
-    gc.freeze()  # Collecting JAX's objects on the way out would take a third of a second.
+    gc.freeze()
     return status
 
 

@@ -1,7 +1,6 @@
 """Losses that train a speech tokenizer."""
 
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from unistream_jax.losses.term import Term, masked_term
@@ -27,6 +26,8 @@ def ctc_loss(
     mask: Bool[Array, " batch"],
 ) -> Term:
     """Per frame; class 0 is the blank. Rows with more labels than frames can hold are left out."""
+    import optax  # Late: it is slow to import, and every command that loads a model comes here.
+
     frames = logits.shape[1]
     padding = jnp.arange(labels.shape[1]) >= counts[:, None]
     repeats = jnp.sum((labels[:, 1:] == labels[:, :-1]) & ~padding[:, 1:], axis=1)
