@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 _FEW_CHANNELS = 64
+_FEW_OUTPUTS = 8  # They fill at most half of a vector register.
 
 
 def convolve(
@@ -19,8 +20,15 @@ def convolve(
         if groups > 1:  # XLA's own grouped gradient is 25 times slower there.
             parts = zip(jnp.split(x, groups, -1), jnp.split(kernel, groups, -1), strict=True)
             return jnp.concatenate([convolve(*part, stride, dilation) for part in parts], axis=-1)
-        if stride > 1 and x.shape[-1] <= _FEW_CHANNELS and (dilation == 1 or x.ndim == 4):
+        dense = dilation == 1 or x.ndim == 4  # Along the last axis.
+        if dense and stride > 1 and x.shape[-1] <= _FEW_CHANNELS:
             (x, kernel), stride = _strides_as_channels(x, kernel, stride), 1
+        if dense and stride == 1 and kernel.shape[-1] <= _FEW_OUTPUTS:
+            return _steps_as_outputs(x, kernel, dilation)
+    return _plain(x, kernel, stride, dilation)
+
+
+def _plain(x: Array, kernel: Array, stride: int, dilation: int) -> Array:
     axes = "HW"[: x.ndim - 2]
     return jax.lax.conv_general_dilated(
         x,
@@ -29,8 +37,19 @@ def convolve(
         "VALID",
         rhs_dilation=(dilation,) + (1,) * (len(axes) - 1),
         dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
-        feature_group_count=groups,
+        feature_group_count=x.shape[-1] // kernel.shape[-2],
     )
+
+
+def _steps_as_outputs(x: Array, kernel: Array, dilation: int) -> Array:
+    """Computes several steps at once, with shifted copies of the kernel side by side."""
+    taps, _, outputs = kernel.shape[-3:]
+    steps, length = 4 if taps >= 7 else 2, x.shape[-2] - taps + 1
+    lead = [(0, 0)] * (kernel.ndim - 3)
+    copies = [jnp.pad(kernel, [*lead, (i, steps - 1 - i), (0, 0), (0, 0)]) for i in range(steps)]
+    x = jnp.pad(x, [*lead, (0, 0), (0, -length % steps), (0, 0)])
+    y = _plain(*_strides_as_channels(x, jnp.concatenate(copies, -1), steps), 1, dilation)
+    return y.reshape(*y.shape[:-2], -1, outputs)[..., :length, :]
 
 
 def _strides_as_channels(x: Array, kernel: Array, stride: int) -> tuple[Array, Array]:
