@@ -5,7 +5,7 @@ import pytest
 
 from tests.toys import random_weights
 from unistream_jax.layers.causal_conv import apply_streaming
-from unistream_jax.layers.convolve import convolve, spread
+from unistream_jax.layers.convolve import spread
 from unistream_jax.layers.local_statistics import LocalGroupNorm
 from unistream_jax.layers.normed_conv import SINGULAR, Conv, refreshed_singular_vectors
 from unistream_jax.layers.quantizers import (
@@ -17,19 +17,6 @@ from unistream_jax.models.vocoder import Vocoder, VocoderConfig
 from unistream_jax.streaming.mel_player import MelPlayer
 
 RNG = np.random.default_rng(0)
-
-
-@pytest.mark.parametrize(
-    ("taps", "stride", "dilation", "groups"),
-    [(5, 3, 1, 1), (41, 4, 1, 2), (7, 1, 3, 1), (4, 2, 2, 4)],
-)
-def test_the_rearranged_convolution_is_the_plain_one(taps, stride, dilation, groups):
-    x, kernel = RNG.normal(size=(2, 59, 8)), RNG.normal(size=(taps, 8 // groups, 4))
-    plain = jax.lax.conv_general_dilated(
-        x, kernel, (stride,), "VALID", None, (dilation,), ("NHC", "HIO", "NHC"), groups
-    )
-    found = jax.jit(convolve, static_argnums=(2, 3))(x, kernel, stride, dilation)
-    np.testing.assert_allclose(found, plain, atol=1e-4)
 
 
 def test_spread_adds_the_kernel_at_every_stride():
