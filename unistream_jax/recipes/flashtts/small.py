@@ -60,7 +60,7 @@ def small_flashtts() -> Experiment:
             training=muon(2000, 1e-2),
         ),
         DraftStage(tokens="shuffled", rows=4, row_length=256, kl_share=1.0, training=muon(500)),
-        FlashExportStage(sampling=TokenSampling(temperature=0.7, repeat_window=0, noise=0.0)),
+        FlashExportStage(sampling=TokenSampling(temperature=0.45, repeat_window=3, noise=0.0)),
     )
     return Experiment(stages)
 
