@@ -16,6 +16,7 @@ _HERTZ = np.fft.rfftfreq(WINDOW, 1 / SAMPLE_RATE).astype(np.float32)
 _VOICED_BAND = 1 / (1 + (_HERTZ / 4000) ** 4)  # Above it, even vowels are mostly breath.
 # In turns: to the window's middle, and a chirp, without which each period would be one sharp click.
 _OFFSETS = (np.arange(len(_HERTZ)) / 2 % 1 + np.sqrt(_HERTZ / 1000)).astype(np.float32)
+_UNVOICED = 0.1  # In clarity.
 _NOISE_MELS = 97  # It repeats after 1.3 s.
 
 
@@ -46,7 +47,12 @@ def source_spectra(
     octaves, clarity = find_pitch(log_mel)
     hertz = MIDDLE_HERTZ * 2**octaves
     between = (hertz + jnp.concatenate([state.hertz, hertz[:, :-1]], axis=1)) / 2
-    turns = (state.turns + jnp.cumsum(between / MEL_RATE, axis=1)) % 1
+    # The phase starts afresh without a clear pitch, or rounding errors would pile up for ever.
+    goes_on, turn, each = clarity > _UNVOICED, state.turns, []
+    for n in range(log_mel.shape[1]):
+        turn = (turn + between[:, n, None] / MEL_RATE) % 1 * goes_on[:, n, None]
+        each.append(turn)
+    turns = jnp.concatenate(each, axis=1)
     nearest = jnp.maximum(jnp.round(_HERTZ / hertz), 1)
     lobes = 0.5 ** ((_HERTZ - nearest * hertz) / _SPACING) ** 2  # Close to the Hann window's.
     angles = 2 * np.pi * (nearest * turns + _OFFSETS)

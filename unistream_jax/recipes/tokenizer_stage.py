@@ -99,12 +99,13 @@ class TokenizerStage(DataStage, LearningStage):
         return TokenizerBatch(mels, np.zeros(self.vae_rows, np.int32), labelled)
 
     def _batch(self, rows: MelRows, key: tuple[int, ...], share: Share) -> TokenizerBatch:
-        light, hard = self.vae_augmentation, self.semantic_augmentation
+        (seed, _, step), light, hard = key, self.vae_augmentation, self.semantic_augmentation
         if rows.split.name != "train":
             light = hard = Augmentation()
 
         def rng(part: int, row: int) -> np.random.Generator:
-            return np.random.default_rng([*key, part, row])  # The same on whichever host reads it.
+            # The same on whichever host reads it, and under any name of this stage.
+            return np.random.default_rng([seed, step, part, row])
 
         own = share.of(self.vae_rows)
         plain = np.stack([rows.plain(light, rng(1, row)) for row in own])
