@@ -7,9 +7,9 @@
 docs/results.md has its time and its error.
 """
 
-from unistream_jax.recipes.corpus.stages import AlignerStage
+from unistream_jax.recipes.corpus_stages import AlignerStage
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.from_scratch import muon
+from unistream_jax.train.config import muon
 
 
 def experiment() -> Experiment:

@@ -6,7 +6,7 @@
 `corpus.settings` takes the options of `unistream label`. The result is runs/corpus/corpus/data.
 """
 
-from unistream_jax.recipes.corpus.stages import LabelStage, PrepareStage
+from unistream_jax.recipes.corpus_stages import LabelStage, PrepareStage
 from unistream_jax.recipes.experiment import Experiment
 
 

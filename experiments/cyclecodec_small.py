@@ -8,7 +8,7 @@
 and the scores.
 """
 
-from unistream_jax.recipes.cyclecodec import small_codec
+from unistream_jax.cyclecodec.recipes import small_codec
 from unistream_jax.recipes.experiment import Experiment
 
 

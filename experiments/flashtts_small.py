@@ -5,8 +5,8 @@
 It needs the `quickstart` extra. docs/results.md has the time and the scores.
 """
 
+from unistream_jax.flashtts.recipes import small_flashtts
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.flashtts.small import small_flashtts
 
 
 def experiment() -> Experiment:

@@ -6,8 +6,8 @@
 The languages "up" and "down" hum the same text differently.
 """
 
+from unistream_jax.flashtts.recipes import toy_flashtts
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.flashtts.small import toy_flashtts
 
 
 def experiment() -> Experiment:

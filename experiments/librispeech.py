@@ -8,11 +8,12 @@ docs/labelling.md makes data/libri, and docs/results.md has the figures.
 
 from dataclasses import replace
 
-from unistream_jax.data.augment import Augmentation
-from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
+from unistream_jax.data.augment import RECORDING_CONDITIONS, Augmentation
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.from_scratch import RECORDING_CONDITIONS, muon, tiny_unistream
-from unistream_jax.recipes.tokenizer_stage import TokenizerStage
+from unistream_jax.speech.spectral import SpectralConfig
+from unistream_jax.train.config import muon
+from unistream_jax.unistream.recipes import tiny_unistream
+from unistream_jax.unistream.tokenizer_stages import TokenizerStage
 
 
 def experiment() -> Experiment:

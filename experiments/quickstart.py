@@ -4,7 +4,7 @@ unistream train experiments/quickstart.py --workdir runs/quickstart
 """
 
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.quickstart import quickstart
+from unistream_jax.unistream.recipes import quickstart
 
 
 def experiment() -> Experiment:

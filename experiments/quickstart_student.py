@@ -7,12 +7,12 @@ After `make quickstart` it trains only the student. docs/results.md has its scor
 
 from dataclasses import replace
 
-from unistream_jax.data.tasks import Source
 from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.export_stage import ExportStage
-from unistream_jax.recipes.from_scratch import muon
-from unistream_jax.recipes.quickstart import quickstart
-from unistream_jax.recipes.student_stage import StudentStage
+from unistream_jax.train.config import muon
+from unistream_jax.unistream.batches import Source
+from unistream_jax.unistream.recipes import quickstart
+from unistream_jax.unistream.stages import StudentStage
 
 
 def experiment() -> Experiment:

@@ -6,20 +6,18 @@ It takes about two minutes on two CPU cores, mostly to compile, and learns both 
 small to follow its voice prompt reliably.
 """
 
-from unistream_jax.data.asr_layout import AsrLayout
 from unistream_jax.data.augment import Augmentation
-from unistream_jax.data.tasks import AsrTask, Source, TtsTask
-from unistream_jax.data.tts_layouts import TimeAlignedLayout
-from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
-from unistream_jax.models.unistream.config import Sampling
-from unistream_jax.models.unistream.objective import DiffusionTraining
-from unistream_jax.models.unistream.presets import PRESETS
-from unistream_jax.recipes.corpus.synthetic import HumCorpusStage
+from unistream_jax.recipes.corpus_stages import HumCorpusStage
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.latents_stage import LatentsStage
-from unistream_jax.recipes.tokenizer_stage import TokenizerStage
-from unistream_jax.recipes.two_stage import two_stages
+from unistream_jax.speech.spectral import SpectralConfig
 from unistream_jax.train.config import Parallelism, Training
+from unistream_jax.unistream.batches import AsrTask, Source, TtsTask
+from unistream_jax.unistream.layouts import AsrLayout, TimeAlignedLayout
+from unistream_jax.unistream.model import Sampling
+from unistream_jax.unistream.objective import DiffusionTraining
+from unistream_jax.unistream.presets import PRESETS
+from unistream_jax.unistream.recipes import two_stages
+from unistream_jax.unistream.tokenizer_stages import LatentsStage, TokenizerStage
 
 
 def training(steps: int) -> Training:

@@ -9,18 +9,17 @@ On one CPU core it trains in 31 minutes, to 14.9% WER on the held-out speakers.
 
 from dataclasses import replace
 
-from unistream_jax.data.asr_layout import AsrLayout
-from unistream_jax.data.tasks import AsrTask, Source
-from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
+from unistream_jax.data.augment import RECORDING_CONDITIONS
 from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.export_stage import ExportStage
-from unistream_jax.recipes.from_scratch import RECORDING_CONDITIONS, muon
 from unistream_jax.recipes.import_stage import ImportStage
-from unistream_jax.recipes.latents_stage import LatentsStage
-from unistream_jax.recipes.tokenizer_stage import TokenizerStage
-from unistream_jax.recipes.unistream_stage import UniStreamStage
-from unistream_jax.train.config import Training
+from unistream_jax.speech.spectral import SpectralConfig
+from unistream_jax.train.config import Training, muon
 from unistream_jax.train.lora import Lora
+from unistream_jax.unistream.batches import AsrTask, Source
+from unistream_jax.unistream.layouts import AsrLayout
+from unistream_jax.unistream.stages import UniStreamStage
+from unistream_jax.unistream.tokenizer_stages import LatentsStage, TokenizerStage
 
 
 def experiment() -> Experiment:

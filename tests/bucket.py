@@ -20,9 +20,8 @@ from fsspec.registry import _registry
 from gcsfs.retry import HttpError
 from orbax.checkpoint._src.path import gcs_utils
 
-from unistream_jax import buckets, faults, locations
+from unistream_jax import buckets, faults, locations, work_lock
 from unistream_jax.data import shard_reader
-from unistream_jax.recipes import work_lock
 
 
 class Bucket:

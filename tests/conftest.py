@@ -8,7 +8,7 @@ import hypothesis
 import jax
 import pytest
 
-from unistream_jax.layers import precision
+from unistream_jax.layers import execution
 
 if not Path("/dev/nvidiactl").exists():  # A CUDA plugin would complain in every process.
     os.environ["JAX_PLATFORMS"] = "cpu"
@@ -18,7 +18,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 ON_GPU = jax.default_backend() == "gpu"
 if ON_GPU:  # The tolerances are those of fp32. The tests of bf16 ask for it by name.
     jax.config.update("jax_default_matmul_precision", "highest")
-    precision.native_precision = lambda platform: "float32"
+    execution.native_precision = lambda platform: "float32"
 else:
     jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
 gc.set_threshold(100_000, 20, 100)  # Tracing makes so many objects that collecting took a third.
@@ -33,25 +33,26 @@ def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture go to one process, and the slowest groups start first."""
 
     def group(item):
-        return "smoke" if "smoke" in item.fixturenames else item.path.stem
+        own = f"{item.path.parent.name}_{item.path.stem.removeprefix('test_')}"
+        return "smoke" if "smoke" in item.fixturenames else own
 
     slowest = [
         "smoke",
-        "test_hosts",
-        "test_compile",
-        "test_paper",
-        "test_flashtts_toy",
-        "test_trainer",
-        "test_unistream",
-        "test_import",
+        "cluster_hosts",
+        "cluster_compile",
+        "unistream_paper",
+        "flashtts_flashtts_toy",
+        "train_trainer",
+        "unistream_model",
+        "weights_import",
     ]
     items.sort(key=lambda item: [*slowest, group(item)].index(group(item)))
     for item in items:
         if item.path.stem != "test_shapes":
             item.add_marker(pytest.mark.xdist_group(group(item)))
-        if group(item) in ("smoke", "test_flashtts_toy"):
+        if group(item) in ("smoke", "flashtts_flashtts_toy"):
             item.add_marker(pytest.mark.slow)
-        if item.path.parent.name in ("cluster", "recipes", "train"):
+        if item.path.parent.name in ("cluster", "corpus", "extensions", "recipes", "train"):
             item.add_marker(pytest.mark.cpu)
         if ON_GPU and item.get_closest_marker("cpu"):
             item.add_marker(pytest.mark.skip("runs with JAX_PLATFORMS=cpu"))
@@ -67,7 +68,7 @@ def pytest_sessionfinish():
 def _compilation_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(shared / "xla")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared / "xla"))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

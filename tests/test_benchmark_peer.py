@@ -9,9 +9,8 @@ from flax.traverse_util import flatten_dict
 
 from tests import toys
 from tests.conftest import ROOT
-from unistream_jax.models.unistream.config import HeadConfig, UniStreamConfig
-from unistream_jax.models.unistream.model import UniStream
-from unistream_jax.models.unistream.objective import UniStreamObjective
+from unistream_jax.unistream.model import HeadConfig, UniStream, UniStreamConfig
+from unistream_jax.unistream.objective import UniStreamObjective
 from unistream_jax.weights.foreign_tensors import links
 from unistream_jax.weights.model_folder import ModelConfig
 

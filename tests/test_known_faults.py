@@ -16,7 +16,7 @@ import pytest
 import unistream_jax as us
 from tests.conftest import ROOT
 from unistream_jax.cli.main import main
-from unistream_jax.corpora.tones import hum_words
+from unistream_jax.corpus.readers.tones import hum_words
 from unistream_jax.evaluation import signal_scores
 from unistream_jax.labels.forced_alignment import Alphabet, align_words
 from unistream_jax.text.spoken_form import spoken_words

@@ -9,27 +9,28 @@ import pytest
 from jax.sharding import AbstractDevice
 
 from tests.conftest import ROOT
+from unistream_jax.audio.mel import TOKEN_VALUES
 from unistream_jax.audio.timebase import FRAME_SAMPLES
-from unistream_jax.data.rows import ACOUSTIC_DIM, SEMANTIC_DIM, RowShape, pack_row, stack_rows
-from unistream_jax.data.speech_tokens import TOKEN_VALUES
-from unistream_jax.data.tracks import TrackLayout, Tracks
+from unistream_jax.cyclecodec import presets as codec_presets
+from unistream_jax.cyclecodec.model import CycleCodec
+from unistream_jax.flashtts import presets as flash_presets
+from unistream_jax.flashtts.batches import TrackLayout, Tracks
+from unistream_jax.flashtts.model import TrackModel, TrackModelConfig
+from unistream_jax.flashtts.semantic_tokenizer import SemanticTokenizer
+from unistream_jax.flashtts.token_to_mel import Conditions, TokenToMel
 from unistream_jax.layers.causal_conv import apply_streaming
-from unistream_jax.models.cyclecodec import presets as codec_presets
-from unistream_jax.models.cyclecodec.model import CycleCodec
-from unistream_jax.models.flashtts import presets as flash_presets
-from unistream_jax.models.flashtts.language_model import TrackModel, TrackModelConfig
-from unistream_jax.models.flashtts.semantic_tokenizer import SemanticTokenizer
-from unistream_jax.models.flashtts.token_to_mel import Conditions, TokenToMel
-from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig
-from unistream_jax.models.unistream.model import UniStream
-from unistream_jax.models.unistream.objective import UniStreamObjective
-from unistream_jax.models.unistream.presets import PRESETS
-from unistream_jax.recipes.experiment import Rehearsal
+from unistream_jax.recipes.experiment import DryRun
 from unistream_jax.recipes.overrides import load_experiment
+from unistream_jax.speech.tokenizer import ACOUSTIC_DIM, SEMANTIC_DIM
+from unistream_jax.speech.vibevoice import VibeVoiceConfig
 from unistream_jax.train.config import Training
 from unistream_jax.train.mesh import abstract_mesh, mesh_shape
 from unistream_jax.train.state import Learner
 from unistream_jax.train.trainer import Trainer
+from unistream_jax.unistream.batches import RowShape, pack_row, stack_rows
+from unistream_jax.unistream.model import UniStream
+from unistream_jax.unistream.objective import UniStreamObjective
+from unistream_jax.unistream.presets import PRESETS
 
 KEY = jax.random.key(0)
 MILLIONS_TRAINED = {
@@ -69,7 +70,7 @@ def test_a_paper_stage(name):
     experiment, stage = STAGES[name]
     mesh = abstract_mesh(mesh_shape(experiment.parallelism, 4), AbstractDevice("H100", None, "gpu"))
     stage = replace(stage, training=replace(stage.training, precision="bfloat16"))
-    trainer, batch = stage.rehearsal(Rehearsal(experiment), mesh)
+    trainer, batch = stage.dry_run(DryRun(experiment), mesh)
     if name.startswith("cyclecodec_"):  # An ablation's update is that of `cyclecodec/codec`.
         objective = jax.jit(trainer._on_mesh(trainer.learner.objective))
         terms = objective.eval_shape(trainer.abstract_state.params, {}, batch, KEY)

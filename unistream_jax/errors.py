@@ -64,3 +64,10 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 def first_line(error: BaseException) -> str:
     """A library's error, cut to fit in a one-line message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+NO_TRANSCRIPT, NO_TIMESTAMPS = "no transcript", "no word timestamps"  # Reasons for a rejection.
+
+
+class Rejected(Exception):
+    """An utterance does not fit a layout. The message is the reason under which it is counted."""

@@ -29,16 +29,17 @@ _SCRATCH_TAIL = 50  # Characters of the real name, so that a long one still fits
 class FolderFormat:
     """A kind of folder, recognised by one JSON file in it.
 
-    `migrations[i]` turns a header of version `i + 1` into one of the next version.
+    `migrations[i]` turns a header of version `oldest + i` into one of the next version.
     """
 
     name: str
     header: str
     migrations: Sequence[Callable[[Header], Header]] = ()
+    oldest: int = 1  # Earlier versions were never released.
 
     @property
     def version(self) -> int:
-        return len(self.migrations) + 1
+        return self.oldest + len(self.migrations)
 
     def write_header(self, folder: Path, fields: Header) -> None:
         header = {"format": self.name, "version": self.version, **fields}
@@ -56,11 +57,12 @@ class FolderFormat:
         if header.pop("format", None) != self.name:
             raise UserError(f"{folder}: not a {self.name} ({self.header} describes something else)")
         version = header.pop("version", None)
-        if not isinstance(version, int) or not 1 <= version <= self.version:
+        if not isinstance(version, int) or not self.oldest <= version <= self.version:
             raise UserError(
-                f"{path}: format version {version}; this release reads up to {self.version}"
+                f"{path}: format version {version}; this release reads "
+                f"{self.oldest} up to {self.version}"
             )
-        for migrate in self.migrations[version - 1 :]:
+        for migrate in self.migrations[version - self.oldest :]:
             header = migrate(header)
         return header
 

@@ -1,6 +1,8 @@
 """Checked conversion between JSON values and typed dataclasses."""
 
+import dataclasses
 import functools
+import json
 from typing import Any, cast
 
 from unistream_jax.errors import UserError
@@ -13,10 +15,29 @@ def _adapter(kind: Any) -> Any:
     return pydantic.TypeAdapter(kind)
 
 
+def _own_fields(config: Any) -> list[dataclasses.Field[Any]]:
+    """Flax gives each module two fields of its own."""
+    skipped = ("parent", "name") if hasattr(config, "bind") else ()
+    return [field for field in dataclasses.fields(config) if field.name not in skipped]
+
+
+def to_json(config: Any) -> dict[str, Any]:
+    """Returns the fields of a dataclass or a Flax module as JSON values."""
+    values = {field.name: getattr(config, field.name) for field in _own_fields(config)}
+    try:
+        return json.loads(json.dumps(values, default=dataclasses.asdict))
+    except TypeError:
+        raise UserError(f"{type(config).__name__}: its fields must be JSON values") from None
+
+
 def parse[T](kind: type[T], value: Any, origin: str, ignore_unknown: bool = False) -> T:
     """Builds `kind` from JSON values. An error names `origin` and the first wrong field."""
     import pydantic
 
+    if hasattr(kind, "bind"):  # Pydantic cannot describe a Flax module, only its fields.
+        own = [(x.name, x.type, dataclasses.field(default=x.default)) for x in _own_fields(kind)]
+        plain = dataclasses.make_dataclass(kind.__name__, own, kw_only=True, module=kind.__module__)
+        return kind(**vars(parse(plain, value, origin)))
     try:
         return _adapter(cast(Any, kind)).validate_python(
             value, extra="ignore" if ignore_unknown else "forbid"

@@ -6,7 +6,7 @@
 It shares the work folder of experiments/cyclecodec_small.py, and takes as many steps.
 """
 
-from unistream_jax.recipes.cyclecodec import small_codec
+from unistream_jax.cyclecodec.recipes import small_codec
 from unistream_jax.recipes.experiment import Experiment
 
 

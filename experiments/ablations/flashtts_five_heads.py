@@ -7,8 +7,8 @@ It shares the work folder of experiments/flashtts_small.py, and trains only the 
 
 from dataclasses import replace
 
+from unistream_jax.flashtts.recipes import small_flashtts
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.flashtts.small import small_flashtts
 
 
 def experiment() -> Experiment:

@@ -7,8 +7,8 @@ It shares the work folder of experiments/flashtts_toy.py.
 
 from dataclasses import replace
 
+from unistream_jax.flashtts.recipes import toy_flashtts
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.flashtts.small import toy_flashtts
 
 
 def experiment() -> Experiment:

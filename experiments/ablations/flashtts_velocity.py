@@ -8,8 +8,8 @@ model with one, two or three evaluations.
 
 from dataclasses import replace
 
+from unistream_jax.flashtts.recipes import small_flashtts
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.flashtts.small import small_flashtts
 
 
 def experiment() -> Experiment:

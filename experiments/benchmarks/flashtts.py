@@ -19,15 +19,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE
-from unistream_jax.data.tracks import TrackLayout
 from unistream_jax.errors import CutOffWarning
 from unistream_jax.evaluation.latency import drafting_summary, latency_summary, paced_latency
-from unistream_jax.models.flashtts.language_model import DraftHeadsConfig, TrackModelConfig
-from unistream_jax.models.flashtts.presets import PRESETS
-from unistream_jax.models.vocoder import VocoderConfig
-from unistream_jax.streaming.flashtts.model import FlashTts
-from unistream_jax.streaming.flashtts.speculation import Drafts, Verdict
-from unistream_jax.streaming.flashtts.token_step import TokenStep
+from unistream_jax.flashtts.batches import TrackLayout
+from unistream_jax.flashtts.model import MtpHeadsConfig, TrackModelConfig
+from unistream_jax.flashtts.presets import PRESETS
+from unistream_jax.flashtts.session import FlashTts
+from unistream_jax.flashtts.token_step import Drafts, TokenStep, Verification
+from unistream_jax.speech.vocoder import VocoderConfig
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
 
@@ -40,7 +39,7 @@ def random_model(options: argparse.Namespace) -> FlashTts:
     sizes = {"codes": layout.codes, "speaker_features": layout.speaker_features}
     config = ModelConfig(
         flashtts=TrackModelConfig(preset.backbone, layout, vocabulary=text.size),
-        draft_heads=DraftHeadsConfig(
+        draft_heads=MtpHeadsConfig(
             max(1, *options.heads), preset.backbone.width, preset.backbone.hidden
         ),
         token_to_mel=replace(preset.token_to_mel, distilled=True, **sizes),
@@ -54,10 +53,10 @@ def random_model(options: argparse.Namespace) -> FlashTts:
 
     @dataclass(frozen=True)
     class FixedAcceptance(TokenStep):
-        def verify(self, drafts: Drafts, chances: Any, logits: Any, key: Any) -> Verdict:
+        def verify(self, drafts: Drafts, probs: Any, logits: Any, key: Any) -> Verification:
             stands = jax.random.uniform(key, (self.heads,)) < options.acceptance
             accepted = jnp.minimum(jnp.cumprod(stands.astype(int)).sum(), drafts.made)
-            return super().verify(drafts, chances, logits, key)._replace(accepted=accepted)
+            return super().verify(drafts, probs, logits, key)._replace(accepted=accepted)
 
     model = FlashTts(ModelFolder(config, params, text))
     model.token_step = FixedAcceptance

@@ -19,14 +19,15 @@ import jax
 import numpy as np
 
 from unistream_jax.audio.mel import HOP
-from unistream_jax.layers.precision import compute_dtype
-from unistream_jax.models.adversarial import Critic
-from unistream_jax.models.cyclecodec.model import CodecConfig, CycleCodec
-from unistream_jax.models.cyclecodec.objective import CodecObjective, SpeakerCrops
-from unistream_jax.models.cyclecodec.waveform import WaveformNetworks
-from unistream_jax.models.discriminators import WaveformDiscriminators
-from unistream_jax.recipes.gan import codec_learner, gan_training
+from unistream_jax.cyclecodec.model import CodecConfig, CycleCodec
+from unistream_jax.cyclecodec.networks import WaveformNetworks
+from unistream_jax.cyclecodec.objective import CodecObjective, SpeakerCrops
+from unistream_jax.cyclecodec.stages import codec_learner
+from unistream_jax.layers.discriminators import WaveformDiscriminators
+from unistream_jax.layers.execution import compute_dtype
+from unistream_jax.losses.gan import GanLosses
 from unistream_jax.train.allocator import tune_allocators
+from unistream_jax.train.config import gan_training
 from unistream_jax.train.trainer import Trainer
 
 VARIANTS = ("jax", "torch-eager", "torch-compile")
@@ -38,7 +39,9 @@ def prepare(variant: str, options: argparse.Namespace) -> Callable[[], dict[str,
     judges = WaveformDiscriminators(width=32 // options.narrowing)
     crops = np.random.default_rng(0).normal(0, 0.07, (2, options.rows, options.frames, HOP))
     batch = SpeakerCrops(*crops.astype(np.float32), np.arange(options.rows, dtype=np.int32) // 2)
-    objective = CodecObjective(CycleCodec(codec, compute_dtype()), Critic(judges, compute_dtype()))
+    objective = CodecObjective(
+        CycleCodec(codec, compute_dtype()), GanLosses(judges, compute_dtype())
+    )
     rng = np.random.default_rng(0)
 
     def random(path: Any, leaf: jax.ShapeDtypeStruct) -> np.ndarray:

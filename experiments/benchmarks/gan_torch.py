@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from unistream_jax.audio.mel import mel_edges, mel_triangles
+from unistream_jax.cyclecodec.model import CodecConfig
+from unistream_jax.cyclecodec.objective import CODEC_WEIGHTS
+from unistream_jax.layers.discriminators import SCALE_LAYERS, WaveformDiscriminators
 from unistream_jax.layers.hifigan import resampling_taps
-from unistream_jax.models.cyclecodec.model import CodecConfig
-from unistream_jax.models.cyclecodec.objective import CODEC_WEIGHTS
-from unistream_jax.models.discriminators import SCALE_LAYERS, WaveformDiscriminators
 
 MEL_SIZES = {"mel": (1024, 240), "mel_512": (512, 120), "mel_256": (256, 60)}
 

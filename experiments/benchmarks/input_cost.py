@@ -27,27 +27,27 @@ from input_stream import SPEAKER_RUN, repeat_shard
 from jaxtyping import PyTree
 
 from unistream_jax import progress
-from unistream_jax.audio.mel import compress
+from unistream_jax.audio.mel import MELS_PER_TOKEN, compress, token_count
 from unistream_jax.cluster.plan_time import step_flops
+from unistream_jax.corpus.encoding import PART_VIEWS
+from unistream_jax.corpus.prepare import PART_ITEMS
+from unistream_jax.cyclecodec.recipes import paper_codec
+from unistream_jax.data.ctc_batches import centred_clip, magnitude_columns
 from unistream_jax.data.labels import Label
-from unistream_jax.data.row_source import encode_latents
 from unistream_jax.data.shard_writer import write_data_set
 from unistream_jax.data.shards import (
     DataSet,
     Split,
 )
-from unistream_jax.data.speech_tokens import MELS_PER_TOKEN, token_columns, token_count
-from unistream_jax.data.spelled_mels import centred_clip, magnitude_columns
-from unistream_jax.recipes import paper
-from unistream_jax.recipes.corpus.encoding import PART_VIEWS
-from unistream_jax.recipes.corpus.prepare import PART_ITEMS
-from unistream_jax.recipes.cyclecodec import paper_codec
-from unistream_jax.recipes.experiment import Experiment, Rehearsal, Run
-from unistream_jax.recipes.flashtts.paper import paper_flashtts
-from unistream_jax.recipes.flashtts.tokens_stage import TokensStage
-from unistream_jax.recipes.latents_stage import LatentsStage
+from unistream_jax.flashtts.batches import token_columns
+from unistream_jax.flashtts.paper import paper_flashtts
+from unistream_jax.flashtts.tokenizer_stages import TokensStage
+from unistream_jax.recipes.experiment import DryRun, Experiment, Run
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.train.feed import Feed
+from unistream_jax.unistream import paper
+from unistream_jax.unistream.feed import encode_latents
+from unistream_jax.unistream.tokenizer_stages import LatentsStage
 
 UTTERANCES = 1 << 21
 CORES_PER_GPU, TIMED_WORKERS = 26, 2
@@ -143,9 +143,9 @@ def seconds_with_workers(feed: Feed, count: int, gpus: int) -> tuple[float, floa
 def measure(name: str, corpora: Path, text: TextTokenizer, in_process: bool) -> list[str]:
     make, gpus, count = STAGES[name]
     run = linked_run(make(), corpora)
-    stage, rehearsal = run.experiment[name.split()[1]], Rehearsal(run.experiment)
+    stage, rehearsal = run.experiment[name.split()[1]], DryRun(run.experiment)
     traced = replace(stage, training=replace(stage.training, attention="xla"))
-    step = step_flops(*traced.rehearsal(rehearsal, 1)) / FLOPS_PER_GPU / gpus
+    step = step_flops(*traced.dry_run(rehearsal, 1)) / FLOPS_PER_GPU / gpus
     if "mel_folder" in name:
         stage = replace(stage, mel_folder=str(run.workdir))
         (run.workdir / run.data(stage).fingerprint).symlink_to(corpora / "mels")

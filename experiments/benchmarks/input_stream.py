@@ -20,20 +20,20 @@ import jax
 import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, frame_count
-from unistream_jax.corpora.sentences import VOCABULARY
-from unistream_jax.corpora.utterance import Word
+from unistream_jax.corpus.readers.sentences import VOCABULARY
 from unistream_jax.data.labels import Label
-from unistream_jax.data.row_source import encode_latents
 from unistream_jax.data.shard_writer import write_data_set
 from unistream_jax.data.shards import FORMAT, DataSet, DataSetHeader, SplitSummary, shard_name
-from unistream_jax.data.tasks import AsrTask, Source, TtsTask
-from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
-from unistream_jax.models.unistream.presets import PRESETS
+from unistream_jax.data.utterance import Word
 from unistream_jax.recipes.experiment import Experiment, Run, Stage
 from unistream_jax.recipes.runner import run_experiment
-from unistream_jax.recipes.unistream_stage import UniStreamStage
+from unistream_jax.speech.spectral import SpectralConfig
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.train.config import Training
+from unistream_jax.unistream.batches import AsrTask, Source, TtsTask
+from unistream_jax.unistream.feed import encode_latents
+from unistream_jax.unistream.presets import PRESETS
+from unistream_jax.unistream.stages import UniStreamStage
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
 
 SHARD, SPEAKER_RUN = 8192, 20

@@ -12,19 +12,19 @@ import random
 import jiwer
 import numpy as np
 
+from unistream_jax.corpus.label_sources import Clips, open_label_source
+from unistream_jax.corpus.labeller import fit_error_models
 from unistream_jax.data.shards import DataSet, Split
 from unistream_jax.labels.merge import merge
 from unistream_jax.labels.timing import Timing
 from unistream_jax.labels.vote import vote
-from unistream_jax.recipes.corpus.evidence import Clips, open_evidence
-from unistream_jax.recipes.corpus.labeller import fit_trusts
 
 ERROR_RATES = 0.05, 0.10, 0.15
 
 
 def boundary_errors(data: DataSet, split: Split, names: list[str]) -> None:
-    sources = [open_evidence(name) for name in names]
-    fitted = fit_trusts(sources, data)
+    sources = [open_label_source(name) for name in names]
+    fitted = fit_error_models(sources, data)
     clips = Clips(list(split.labels), [split.audio(index) for index in range(len(split))])
     transcripts = [label.text.split() for label in clips.labels]
     found = [source.times(clips, transcripts) for source in sources]

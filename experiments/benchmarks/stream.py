@@ -32,18 +32,17 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from unistream_jax.audio.timebase import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE
-from unistream_jax.check.speed import BLOCK_FRAMES, NOISE, time_speech
 from unistream_jax.compilation import use_compilation_cache
-from unistream_jax.data.asr_layout import AsrLayout
-from unistream_jax.data.tts_layouts import TimeAlignedLayout
 from unistream_jax.errors import CutOffWarning
-from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
-from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig
-from unistream_jax.models.unistream.config import Sampling
-from unistream_jax.models.unistream.mean_flow_head import MeanFlowHeadConfig
-from unistream_jax.models.unistream.presets import PRESETS
-from unistream_jax.streaming.model import StreamingModel
-from unistream_jax.weights import random_weights
+from unistream_jax.speech.spectral import SpectralConfig
+from unistream_jax.speech.vibevoice import VibeVoiceConfig
+from unistream_jax.unistream.check import BLOCK_FRAMES, NOISE, time_speech
+from unistream_jax.unistream.layouts import AsrLayout, TimeAlignedLayout
+from unistream_jax.unistream.model import Sampling
+from unistream_jax.unistream.presets import PRESETS
+from unistream_jax.unistream.session import StreamingModel
+from unistream_jax.unistream.student import MeanFlowHeadConfig
+from unistream_jax.weights import model_folder
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
 
 OURS = "auto", "float32", "bfloat16", "int8"
@@ -64,7 +63,7 @@ def random_model(options: argparse.Namespace, student: bool = False) -> ModelFol
         if student
         else None,
     )
-    return random_weights.random_model(config)
+    return model_folder.random_model(config)
 
 
 def listen(model: StreamingModel, slots: int, chunks: int) -> dict[str, float]:

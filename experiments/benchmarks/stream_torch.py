@@ -74,8 +74,8 @@ class Peer:
             frames = parts.multi_modal_projector(sound.latents) + parts.semantic_connector(
                 meaning.latents
             )
-            markers = embed(torch.arange(3, device=self.device))[None]
-            inputs = torch.cat([markers[:, :2], frames, markers[:, 2:]], dim=1)
+            special_tokens = embed(torch.arange(3, device=self.device))[None]
+            inputs = torch.cat([special_tokens[:, :2], frames, special_tokens[:, 2:]], dim=1)
             for _ in range(1 + tokens):
                 hidden = parts.language_model(
                     inputs_embeds=inputs, past_key_values=cache

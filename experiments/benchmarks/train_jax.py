@@ -7,14 +7,13 @@ import os
 import jax
 from train_workload import LATENT_NOISE, LAYOUTS, STAGES, Variant, Workload
 
-from unistream_jax.layers.precision import cast_for_inference, compute_dtype
-from unistream_jax.models.unistream.model import LATENT_STATISTICS, UniStream
-from unistream_jax.models.unistream.objective import UniStreamObjective
-from unistream_jax.models.unistream.work import batch_work
+from unistream_jax.layers.execution import cast_for_inference, compute_dtype
 from unistream_jax.train.chips import peak_flops
 from unistream_jax.train.config import Training
 from unistream_jax.train.state import Learner
 from unistream_jax.train.trainer import Trainer
+from unistream_jax.unistream.model import LATENT_STATISTICS, UniStream
+from unistream_jax.unistream.objective import UniStreamObjective, batch_work
 
 
 def prepare(workload: Workload, stage: str, training: Training) -> Variant:

@@ -16,17 +16,11 @@ from torch.nn import functional
 from train_workload import DRAWS, LATENT_NOISE, STAGES, Variant, Workload
 from transformers.models.vibevoice import modeling_vibevoice as vibevoice
 
-from unistream_jax.data.rows import (
-    ACOUSTIC_DIM,
-    SEMANTIC_DIM,
-    Example,
-    RowShape,
-    pack_row,
-    stack_rows,
-)
-from unistream_jax.data.sequence import Kind
-from unistream_jax.models.unistream import diffusion
-from unistream_jax.models.unistream.config import UniStreamConfig
+from unistream_jax.speech.tokenizer import ACOUSTIC_DIM, SEMANTIC_DIM
+from unistream_jax.unistream import diffusion
+from unistream_jax.unistream.batches import Example, RowShape, pack_row, stack_rows
+from unistream_jax.unistream.layouts import Kind
+from unistream_jax.unistream.model import UniStreamConfig
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -95,9 +89,9 @@ class Network(torch.nn.Module):
         head_config = transformers.VibeVoiceConfig().diffusion_head_config
         head_config.update(sizes | {"num_hidden_layers": head.layers})
         self.diffusion_head = vibevoice.VibeVoiceDiffusionHead(head_config)
-        self.end = config.markers.speech_end
+        self.end = config.special_tokens.speech_end
         self.stop_rows = torch.nn.Buffer(
-            torch.tensor([config.markers.frame, self.end]), persistent=False
+            torch.tensor([config.special_tokens.frame, self.end]), persistent=False
         )
 
     @property

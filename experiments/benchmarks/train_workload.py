@@ -7,15 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unistream_jax.data.asr_layout import AsrLayout
-from unistream_jax.data.markers import Lexicon
-from unistream_jax.data.rows import Example, Rows
-from unistream_jax.data.tts_layouts import TimeAlignedLayout
-from unistream_jax.data.typical_rows import packed_batches, typical_examples
 from unistream_jax.layers.transformer import TransformerConfig
-from unistream_jax.models.unistream.config import HeadConfig, UniStreamConfig
-from unistream_jax.models.unistream.presets import PRESETS
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.unistream.batches import Example, Rows, packed_batches, typical_examples
+from unistream_jax.unistream.layouts import AsrLayout, TimeAlignedLayout, Vocabulary
+from unistream_jax.unistream.model import HeadConfig, UniStreamConfig
+from unistream_jax.unistream.presets import PRESETS
 
 # `reduced` has the 1.5B's proportions at a size that a CPU can time.
 SIZES = PRESETS | {
@@ -62,10 +59,10 @@ class Workload:
     @functools.cache  # noqa: B019 (a process has one workload)
     def task(self, name: str) -> tuple[list[Example], list[Rows]]:
         """The utterances of all steps, and the same ones packed into a batch for each step."""
-        markers = self.network.markers
-        lexicon = Lexicon(markers, TextTokenizer.of_size(markers.eos))
+        special_tokens = self.network.special_tokens
+        vocab = Vocabulary(special_tokens, TextTokenizer.of_size(special_tokens.eos))
         count = max(_SMALLEST_POOL, self.steps * self.rows * max(10, self.row_length // 80))
-        pool = typical_examples(LAYOUTS[name], lexicon, count, self.row_length)
+        pool = typical_examples(LAYOUTS[name], vocab, count, self.row_length)
         batches = packed_batches(pool, self.rows, self.row_length, name == "tts")[: self.steps]
         used = {int(i) for rows in batches for i in np.unique(rows.examples[rows.segments > 0])}
         return [example for example in pool if example.id in used], batches

@@ -14,14 +14,14 @@ import numpy as np
 import pytest
 
 from tests.bucket import Bucket
-from unistream_jax.corpora.utterance import Word
+from unistream_jax.corpus.encoding import PART_VIEWS
 from unistream_jax.data import packed_source
 from unistream_jax.data.labels import Label
 from unistream_jax.data.packed_source import PackedSource, Plan
-from unistream_jax.data.row_source import encode_latents
 from unistream_jax.data.shard_writer import PartWriter, join_parts
 from unistream_jax.data.shards import DataSet, shard_name
-from unistream_jax.recipes.corpus.encoding import PART_VIEWS
+from unistream_jax.data.utterance import Word
+from unistream_jax.unistream.feed import encode_latents
 
 
 class FirstBlock(PackedSource[int]):

@@ -17,22 +17,22 @@ import numpy as np
 import unistream_jax as us
 from unistream_jax.audio.files import read_audio, write_audio
 from unistream_jax.audio.timebase import SAMPLE_RATE
-from unistream_jax.corpora.utterance import Utterance
+from unistream_jax.cyclecodec.model import CodecConfig
+from unistream_jax.cyclecodec.networks import WaveformNetworks
+from unistream_jax.cyclecodec.stages import CodecStage
 from unistream_jax.data.speaker_crops import clip_frames
+from unistream_jax.data.utterance import Utterance
 from unistream_jax.evaluation.signal_scores import stoi
 from unistream_jax.layers.aggregator import AggregatorConfig
+from unistream_jax.layers.discriminators import WaveformDiscriminators
 from unistream_jax.layers.transformer import TransformerConfig
-from unistream_jax.models.cyclecodec.model import CodecConfig
-from unistream_jax.models.cyclecodec.waveform import WaveformNetworks
-from unistream_jax.models.discriminators import WaveformDiscriminators
-from unistream_jax.models.vocoder import Vocoder, VocoderConfig
-from unistream_jax.recipes.codec_stage import CodecStage
-from unistream_jax.recipes.corpus.synthetic import store_utterances
+from unistream_jax.recipes.corpus_stages import store_utterances
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.gan import gan_training
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.recipes.vocoder_stage import VocoderStage
-from unistream_jax.streaming.mel_player import MelPlayer
+from unistream_jax.serving.mel_player import MelPlayer
+from unistream_jax.speech.vocoder import Vocoder, VocoderConfig
+from unistream_jax.train.config import gan_training
 
 NARROW = {"width": 128, "block_taps": (3, 7), "dilations": (1, 3)}
 CROP_FRAMES = 16

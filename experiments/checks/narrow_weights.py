@@ -12,17 +12,17 @@ import jax
 import numpy as np
 
 from unistream_jax.layers.attention import packed_visibility
-from unistream_jax.layers.served import times_rows
-from unistream_jax.models.language_model import LanguageModel
-from unistream_jax.streaming.served_weights import Precision, served, served_table
+from unistream_jax.layers.language_model import LanguageModel
+from unistream_jax.layers.quantization import times_rows
+from unistream_jax.serving.inference_params import Precision, inference_params, inference_table
 from unistream_jax.weights.importing import open_checkpoint
 from unistream_jax.weights.model_folder import ModelFolder
 
 
 def log_probs(folder: ModelFolder, tokens: np.ndarray, precision: Precision) -> np.ndarray:
     network = LanguageModel(folder.config.language_model)
-    params = served(folder.params["language_model"], precision)
-    head = served_table(network.with_params(params).text_head.weights, precision)
+    params = inference_params(folder.params["language_model"], precision)
+    head = inference_table(network.with_params(params).text_head.weights, precision)
 
     @jax.jit
     def run(params: dict, head: dict) -> jax.Array:

@@ -17,15 +17,14 @@ from pathlib import Path
 
 import soundfile
 
-from unistream_jax.corpora.formats import reader
-from unistream_jax.corpora.utterance import Utterance
-from unistream_jax.data.tts_layouts import StockLayout
-from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig
-from unistream_jax.models.unistream.presets import PRESETS
+from unistream_jax.corpus.readers.formats import reader
+from unistream_jax.data.utterance import Utterance
+from unistream_jax.speech.vibevoice import VibeVoiceConfig
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.unistream.layouts import StockLayout
+from unistream_jax.unistream.presets import PRESETS
 from unistream_jax.weights.exporting import export_to_transformers
-from unistream_jax.weights.model_folder import ModelConfig
-from unistream_jax.weights.random_weights import random_model
+from unistream_jax.weights.model_folder import ModelConfig, random_model
 
 EXPERIMENT = Path(__file__).parents[1] / "paper/unified_tts_teacher.py"
 CORPORA = "emilia", "gigaspeech", "librispeech"

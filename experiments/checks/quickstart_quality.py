@@ -17,11 +17,11 @@ import torch
 import unistream_jax as us
 from unistream_jax.audio.files import read_audio
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
-from unistream_jax.corpora import sentences
-from unistream_jax.corpora.piper import VOICES, PiperSpeaker
+from unistream_jax.corpus.readers import sentences
+from unistream_jax.corpus.readers.piper import VOICES, PiperSpeaker
 from unistream_jax.data.shards import DataSet
-from unistream_jax.judges.wav2vec2 import Wav2Vec2
-from unistream_jax.streaming.model import StreamingModel
+from unistream_jax.torch_models.wav2vec2 import Wav2Vec2
+from unistream_jax.unistream.session import StreamingModel
 
 
 def transcript(model: StreamingModel, samples: Samples) -> str:

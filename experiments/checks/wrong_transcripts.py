@@ -13,12 +13,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from unistream_jax.corpora.librispeech import read_librispeech
-from unistream_jax.corpora.utterance import Utterance
+from unistream_jax.corpus.label import Labelling, label
+from unistream_jax.corpus.prepare import prepare
+from unistream_jax.corpus.readers.librispeech import read_librispeech
 from unistream_jax.data.shards import DataSet
-from unistream_jax.judges.wav2vec2 import DEFAULT_MODEL
-from unistream_jax.recipes.corpus.label import Labelling, label
-from unistream_jax.recipes.corpus.prepare import prepare
+from unistream_jax.data.utterance import Utterance
+from unistream_jax.torch_models.wav2vec2 import DEFAULT_MODEL
 
 LEAST_WRONG_DROPPED, MOST_RIGHT_DROPPED = 0.98, 0.02
 

@@ -9,12 +9,11 @@ The seeds share the quickstart's corpus, tokenizer and latents. docs/results.md 
 import typing
 from dataclasses import replace
 
-from unistream_jax.data.tts_layouts import FixedRatioLayout
 from unistream_jax.recipes.experiment import Experiment, Stage
 from unistream_jax.recipes.export_stage import ExportStage
-from unistream_jax.recipes.quickstart import quickstart
-from unistream_jax.recipes.two_stage import Variant, teachers
-from unistream_jax.recipes.unistream_stage import UniStreamStage
+from unistream_jax.unistream.layouts import FixedRatioLayout
+from unistream_jax.unistream.recipes import Variant, quickstart, teachers
+from unistream_jax.unistream.stages import UniStreamStage
 
 SEEDS = (1, 2, 3)
 STAGE_1_STEPS, STAGE_2_STEPS = 600, 600

@@ -7,7 +7,7 @@ The paper reports 3.56% / 10.56% WER on LibriSpeech test-clean / test-other.
 """
 
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.paper import stage_one
+from unistream_jax.unistream.paper import stage_one
 
 
 def experiment() -> Experiment:

@@ -7,7 +7,7 @@ For one, two or four GPUs. It has not run at this size. The paper reports 11.2% 
 and for conversion 11.7% with a Resemblyzer similarity of 0.756.
 """
 
-from unistream_jax.recipes.cyclecodec import paper_codec
+from unistream_jax.cyclecodec.recipes import paper_codec
 from unistream_jax.recipes.experiment import Experiment
 
 

@@ -6,7 +6,7 @@
 It has not run at this size. For conversion, the paper reports 14.5% WER.
 """
 
-from unistream_jax.recipes.cyclecodec import paper_codec
+from unistream_jax.cyclecodec.recipes import paper_codec
 from unistream_jax.recipes.experiment import Experiment
 
 

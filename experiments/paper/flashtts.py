@@ -6,8 +6,8 @@ For eight GPUs. It has not run at this size. The paper trains on 300,000 hours i
 reports 2.2 to 2.6% WER on Seed-TTS test-en.
 """
 
+from unistream_jax.flashtts.paper import paper_flashtts
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.flashtts.paper import paper_flashtts
 
 
 def experiment() -> Experiment:

@@ -6,8 +6,8 @@
 docs/flashtts.md describes FOLDER. It has not run at this size.
 """
 
+from unistream_jax.flashtts.paper import paper_flashtts
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.flashtts.paper import paper_flashtts
 
 
 def experiment() -> Experiment:

@@ -7,7 +7,7 @@ The paper reports 7.67% WER on Seed-TTS-eval.
 """
 
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.paper import stage_one
+from unistream_jax.unistream.paper import stage_one
 
 
 def experiment() -> Experiment:

@@ -6,7 +6,7 @@ It follows unified_tts_teacher.py in the same work folder. It has not run at thi
 """
 
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.paper import stage_three
+from unistream_jax.unistream.paper import stage_three
 
 
 def experiment() -> Experiment:

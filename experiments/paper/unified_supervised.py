@@ -7,7 +7,7 @@ The paper reports 4.35% WER on Seed-TTS-eval.
 """
 
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.paper import stage_two
+from unistream_jax.unistream.paper import stage_two
 
 
 def experiment() -> Experiment:

@@ -8,7 +8,7 @@ The paper reports 3.20% WER on Seed-TTS-eval and 3.63% on LibriSpeech test-clean
 """
 
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.paper import stage_two
+from unistream_jax.unistream.paper import stage_two
 
 
 def experiment() -> Experiment:

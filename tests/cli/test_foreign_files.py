@@ -16,20 +16,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests import codecs, toys
+from tests import toys
 from tests.cli import tiny_experiment
+from tests.cyclecodec import toys as codecs
 from unistream_jax.audio.files import write_audio
 from unistream_jax.cli.main import COMMANDS, main, reported
 from unistream_jax.cluster import shell
 from unistream_jax.cluster.launcher import run_launch
 from unistream_jax.cluster.options import Launch
-from unistream_jax.corpora.tones import hum_words
+from unistream_jax.corpus import prepare
+from unistream_jax.corpus.readers.tones import hum_words
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import report, tts
-from unistream_jax.models.language_model import LanguageModelConfig
-from unistream_jax.recipes import quickstart, showcase
-from unistream_jax.recipes.corpus import prepare
-from unistream_jax.recipes.corpus.synthetic import store_utterances
+from unistream_jax.layers.language_model import LanguageModelConfig
+from unistream_jax.recipes.corpus_stages import store_utterances
+from unistream_jax.unistream import quickstart_report, recipes
 from unistream_jax.weights.code_file import Encoded
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
 
@@ -123,11 +124,11 @@ def given(tmp_path_factory):
 def _small(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # `plan` sets it.
-    monkeypatch.setattr(quickstart, "quickstart", tiny_experiment.experiment)
+    monkeypatch.setattr(recipes, "quickstart", tiny_experiment.experiment)
     monkeypatch.setattr(prepare, "PART_ITEMS", 2)
-    for module in (report, showcase):  # Charts and timing would take most of the time.
+    for module in (report, quickstart_report):  # Charts and timing would take most of the time.
         monkeypatch.setattr(module, "sections", lambda *_: [])
-    monkeypatch.setattr(showcase, "training_curves", lambda *_: "")
+    monkeypatch.setattr(quickstart_report, "training_curves", lambda *_: "")
     monkeypatch.setattr(tts, "timings", lambda *_: {})
     monkeypatch.setattr(shell, "pipe_to", lambda *_: "1")  # Stands in for sbatch.
 

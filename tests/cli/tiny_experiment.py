@@ -6,16 +6,16 @@ import grain
 import numpy as np
 
 from tests import toys
-from unistream_jax.corpora.piper import VOICES
-from unistream_jax.corpora.tones import hum_corpus
+from unistream_jax.corpus.readers.piper import VOICES
+from unistream_jax.corpus.readers.tones import hum_corpus
 from unistream_jax.losses.term import Term
-from unistream_jax.models.unistream.config import Sampling
-from unistream_jax.recipes.corpus.synthetic import store_utterances
+from unistream_jax.recipes.corpus_stages import store_utterances
 from unistream_jax.recipes.experiment import Experiment, Stage
 from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.train.feed import Feed
 from unistream_jax.train.state import Learner
+from unistream_jax.unistream.model import Sampling
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
 
 CONFIG = ModelConfig(toys.SPECTRAL, toys.NETWORK, toys.ASR, toys.TTS, Sampling(steps=1))

@@ -11,14 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from unistream_jax.corpora.utterance import Word
 from unistream_jax.data.labels import Label
-from unistream_jax.data.markers import Markers
-from unistream_jax.data.row_source import RowSource, encode_latents
 from unistream_jax.data.shard_writer import write_data_set
 from unistream_jax.data.shards import DataSet
-from unistream_jax.data.streams import training_stream
-from unistream_jax.data.tasks import AsrTask, Source
+from unistream_jax.data.utterance import Word
 from unistream_jax.folders import new_folder
 from unistream_jax.losses.term import Term, masked_term
 from unistream_jax.recipes.experiment import Experiment, Stage, TrainingStage
@@ -29,6 +25,9 @@ from unistream_jax.train.feed import Feed
 from unistream_jax.train.loop import train
 from unistream_jax.train.state import Learner
 from unistream_jax.train.trainer import Trainer
+from unistream_jax.unistream.batches import AsrTask, Source
+from unistream_jax.unistream.feed import RowSource, encode_latents, training_stream
+from unistream_jax.unistream.layouts import SpecialTokens
 from unistream_jax.weights.tensor_files import write_tensors
 
 TASK = AsrTask(sources=(Source("latents"),), rows=4, row_length=48)
@@ -61,7 +60,7 @@ class Fit(TrainingStage):
     def with_more_rows(self, factor):
         return self
 
-    def rehearsal(self, run, devices):
+    def dry_run(self, run, devices):
         raise NotImplementedError
 
     def run(self, run):
@@ -77,7 +76,7 @@ class Fit(TrainingStage):
             Learner(init, objective, {"ids": 0}), self.training, run.experiment.parallelism
         )
         split = DataSet(run.output("latents"))["train"]
-        source = RowSource(split, TASK, TextTokenizer.of_size(9), Markers.after(9), 0)
+        source = RowSource(split, TASK, TextTokenizer.of_size(9), SpecialTokens.after(9), 0)
         stream = training_stream([source], [1], TASK.rows, 0, trainer.share).map(paced)
         weights = hosts.gather(train(trainer, Feed(stream), run.folder(self.name)).trainable)
 

@@ -13,7 +13,7 @@ from unistream_jax.cli.main import main
 from unistream_jax.cluster import hlo
 from unistream_jax.cluster.hardware import parse_hardware
 from unistream_jax.cluster.plan_compile import compile_only_devices, compile_step
-from unistream_jax.recipes.experiment import Rehearsal
+from unistream_jax.recipes.experiment import DryRun
 from unistream_jax.recipes.overrides import load_experiment
 
 pytestmark = [
@@ -88,8 +88,8 @@ def test_no_stage_gathers_the_batch(file, name, hardware, tmp_path):
     hardware = parse_hardware(hardware)
     changes = [f"batch_multiple={MARK * hardware.hosts}", f"{name}.training.precision=bfloat16"]
     changes += SMALLER.get(file, [] if file == "asr" else HEAD)
-    run = Rehearsal(load_experiment(ROOT / f"experiments/paper/{file}.py", changes).resolved())
-    trainer, batch = run.experiment[name].rehearsal(run, compile_only_devices(hardware))
+    run = DryRun(load_experiment(ROOT / f"experiments/paper/{file}.py", changes).resolved())
+    trainer, batch = run.experiment[name].dry_run(run, compile_only_devices(hardware))
     compile_step(trainer, batch, hardware, tmp_path / "step.hlo")
     events = hlo.schedule((tmp_path / "step.hlo").read_text(), hardware.devices)
     collectives = [event for event in events if isinstance(event, hlo.Collective)]

@@ -17,8 +17,8 @@ from safetensors.numpy import load_file
 
 from tests.conftest import ROOT
 from unistream_jax.cluster.membership import Membership
-from unistream_jax.data.row_source import read_latents
 from unistream_jax.data.shards import DataSet
+from unistream_jax.unistream.feed import read_latents
 
 EXPERIMENT = ROOT / "tests/cluster/packed_experiment.py"
 CPU = {"JAX_PLATFORMS": "cpu"}

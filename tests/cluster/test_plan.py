@@ -11,12 +11,12 @@ from unistream_jax.cli.main import main
 from unistream_jax.cluster.plan_memory import estimate_memory
 from unistream_jax.cluster.plan_time import step_flops
 from unistream_jax.losses.term import Term
-from unistream_jax.recipes.experiment import Rehearsal
+from unistream_jax.recipes.experiment import DryRun
 from unistream_jax.recipes.overrides import load_experiment
-from unistream_jax.recipes.unistream_stage import UniStreamStage
 from unistream_jax.train.config import Training
 from unistream_jax.train.state import Learner
 from unistream_jax.train.trainer import Trainer
+from unistream_jax.unistream.stages import UniStreamStage
 
 PAPER, SMOKE = ROOT / "experiments/paper/tts_time_aligned.py", ROOT / "experiments/smoke.py"
 
@@ -101,10 +101,10 @@ def test_what_does_not_divide_is_refused_with_what_would(capsys, arguments, advi
 @pytest.fixture(scope="module")
 def compiled_step():
     """The 1.5B's real step, compiled for 8 simulated devices. It is never run."""
-    run = Rehearsal(
+    run = DryRun(
         load_experiment(PAPER, ["tts.training.attention=xla", "parallelism.weights=sharded"])
     )
-    trainer, batch = run.experiment["tts"].rehearsal(run, jax.devices())
+    trainer, batch = run.experiment["tts"].dry_run(run, jax.devices())
     return trainer, batch, trainer.trace(batch).lower().compile()
 
 

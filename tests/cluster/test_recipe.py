@@ -9,8 +9,7 @@ from tests.conftest import ROOT
 from unistream_jax.cluster.hardware import parse_hardware
 from unistream_jax.cluster.recipe import Schedule, compare_with_recipe, fit_to_hardware
 from unistream_jax.errors import UserError
-from unistream_jax.recipes.batch_scaling import scaled_training
-from unistream_jax.recipes.experiment import Run
+from unistream_jax.recipes.experiment import Run, scaled_training
 from unistream_jax.recipes.overrides import load_experiment
 from unistream_jax.recipes.stage_settings import check_unchanged, record_settings
 from unistream_jax.train.config import Training

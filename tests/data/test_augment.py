@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 
 from tests.toys import TEXT
 from unistream_jax.audio.mel import MEL_RATE, clip_mel_magnitudes, expand, mel_edges
-from unistream_jax.corpora.tones import hum_corpus, hum_words
-from unistream_jax.data.augment import Augmentation, Clip
-from unistream_jax.data.mel_batches import MelRows
-from unistream_jax.recipes.corpus.synthetic import store_utterances
+from unistream_jax.corpus.readers.tones import hum_corpus, hum_words
+from unistream_jax.data.augment import Augmentation, TimedClip
+from unistream_jax.recipes.corpus_stages import store_utterances
+from unistream_jax.unistream.tokenizer_objective import MelRows
 
 UTTERANCE = hum_words("x", ["do", "fa", "re", "mi"], "low", np.random.default_rng(0))
-CLIP = Clip(clip_mel_magnitudes(UTTERANCE.audio), UTTERANCE.words)
+CLIP = TimedClip(clip_mel_magnitudes(UTTERANCE.audio), UTTERANCE.words)
 
 
 def middle(mel, word):
@@ -33,7 +33,7 @@ def test_word_times_follow_the_audio(seed):
 
 @given(st.integers(0, 10_000), st.integers(1, len(CLIP.mel)), st.booleans())
 def test_any_clip_stays_finite_and_is_left_untouched(seed, length, transcribed):
-    clip = Clip(CLIP.mel[:length].copy(), CLIP.words if transcribed else None)
+    clip = TimedClip(CLIP.mel[:length].copy(), CLIP.words if transcribed else None)
     augment = Augmentation(
         True, 0.3, 0.2, 30, 6, 0.5, 0.5, 2, 0.5, 0.3, 0.2, 0.1, 0, 0.5, 0.3, 0.3, 0.2
     )
@@ -65,7 +65,7 @@ def test_sounds_without_speech_are_audible_and_have_no_words(seed):
 
 
 def test_a_telephone_keeps_the_middle_of_the_band():
-    flat, hertz = Clip(np.ones((10, 80), np.float32), None), mel_edges()[1:-1]
+    flat, hertz = TimedClip(np.ones((10, 80), np.float32), None), mel_edges()[1:-1]
     for seed in range(20):
         gains = Augmentation(telephone=1.0)(flat, np.random.default_rng(seed)).mel[0]
         assert gains[(hertz > 700) & (hertz < 2000)].min() > 0.85
@@ -76,7 +76,9 @@ def test_a_room_rings_after_a_click_and_then_falls_silent():
     click = np.zeros((120, 80), np.float32)
     click[10] = 1
     for seed in range(20):
-        mel, _ = Augmentation(reverberation=1.0)(Clip(click, None), np.random.default_rng(seed))
+        mel, _ = Augmentation(reverberation=1.0)(
+            TimedClip(click, None), np.random.default_rng(seed)
+        )
         assert not mel[:10].any() and mel[12].min() > 0 and mel[90:].max() < 1e-3
 
 

@@ -14,15 +14,15 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from tests.toys import TEXT
+from unistream_jax.cyclecodec.recipes import paper_codec
 from unistream_jax.data.share import Share
 from unistream_jax.errors import TransientError, UserError
+from unistream_jax.flashtts.paper import paper_flashtts
 from unistream_jax.locations import locate
-from unistream_jax.recipes.cyclecodec import paper_codec
-from unistream_jax.recipes.experiment import Rehearsal
-from unistream_jax.recipes.flashtts.paper import paper_flashtts
-from unistream_jax.recipes.paper import stage_three
+from unistream_jax.recipes.experiment import DryRun
 from unistream_jax.train import mapped_pickle, workers
 from unistream_jax.train.feed import Feed, readers_for
+from unistream_jax.unistream.paper import stage_three
 
 STEPS = grain.MapDataset.range(2**31)
 # It has no `__main__` guard, so a worker that imported it would start workers in turn.
@@ -163,7 +163,7 @@ def test_more_readers_serve_only_data_in_a_bucket(tmp_path):
 def test_every_paper_stage_takes_workers_on_accelerators_alone(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     feed = Feed(STEPS.map(lambda n: np.zeros(9)))
-    for run in map(Rehearsal, (stage_three(), paper_codec(), paper_flashtts())):
+    for run in map(DryRun, (stage_three(), paper_codec(), paper_flashtts())):
         for stage in run.experiment.training_stages:
             monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
             assert stage._workers(run, feed, Share()) == 0

@@ -7,14 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests import codecs
 from tests.cli.tiny_experiment import random_model
+from tests.cyclecodec import toys
 from unistream_jax.audio.files import write_audio
 from unistream_jax.cli.main import main
-from unistream_jax.corpora.splits import chance
-from unistream_jax.corpora.tones import hum_corpus
-from unistream_jax.corpora.utterance import Utterance
+from unistream_jax.corpus.readers.splits import chance
+from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.cyclecodec.session import Codec
 from unistream_jax.data.shards import DataSet
+from unistream_jax.data.utterance import Utterance
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import metrics, report, tts
 from unistream_jax.evaluation.asr import evaluate_asr
@@ -29,9 +30,8 @@ from unistream_jax.evaluation.result import Result, read_result
 from unistream_jax.evaluation.scored_split import scored_split
 from unistream_jax.evaluation.tts import evaluate_tts
 from unistream_jax.evaluation.tts_cases import Case, cases_of_list, cases_of_split
-from unistream_jax.recipes.corpus.synthetic import store_utterances
-from unistream_jax.streaming.codec import Codec
-from unistream_jax.streaming.model import StreamingModel
+from unistream_jax.recipes.corpus_stages import store_utterances
+from unistream_jax.unistream.session import StreamingModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::unistream_jax.CutOffWarning")
 HUMS = list(hum_corpus(80, 0))
@@ -224,7 +224,7 @@ def scores_of(task, seed, split, folder):
         model = StreamingModel(random_model(seed))
         result = evaluate_tts(model, cases_of_split(split), panel, folder=folder)
         return [result.clips(n)[0].samples.tolist() for n in range(len(split))]
-    codec = Codec(codecs.folder(codecs.MEL, seed))
+    codec = Codec(toys.folder(toys.MEL, seed))
     if task == "codec":
         level = {"level": lambda _, made: float(made.std())}
         return evaluate_codec(codec, split, level, panel, folder=folder)["items"]

@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.cli.main import main
-from unistream_jax.corpora.seed_tts import read_seed_list
+from unistream_jax.corpus.readers.seed_tts import read_seed_list
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import bootstrap, metrics
 from unistream_jax.evaluation.journal import journalled
-from unistream_jax.evaluation.probe import matched_similarity
 from unistream_jax.evaluation.protocols import PROTOCOLS
 from unistream_jax.evaluation.report import marked_errors
 from unistream_jax.evaluation.result import Result
+from unistream_jax.unistream.probe import matched_similarity
 
 
 @pytest.mark.parametrize(

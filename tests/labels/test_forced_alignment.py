@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unistream_jax.corpora.piper import PiperSpeaker
-from unistream_jax.corpora.sentences import natural_sentence
+from unistream_jax.corpus.label_sources import Clips, _Ctc, open_label_source
+from unistream_jax.corpus.readers.piper import PiperSpeaker
+from unistream_jax.corpus.readers.sentences import natural_sentence
 from unistream_jax.data.labels import Label
-from unistream_jax.judges.wav2vec2 import Wav2Vec2
 from unistream_jax.labels.attention_alignment import Attention, align_by_attention
 from unistream_jax.labels.forced_alignment import Alphabet, align_words, best_path
 from unistream_jax.labels.timing import Unaligned
-from unistream_jax.recipes.corpus.evidence import Clips, _Ctc, open_evidence
+from unistream_jax.torch_models.wav2vec2 import Wav2Vec2
 
 ALPHABET = Alphabet(["<pad>", "|", "N", "O"], 0, 1)
 
@@ -83,7 +83,7 @@ def test_hub_models_find_pipers_known_times():
     clips = Clips([Label("x", "", 0, None)] * len(said), [u.audio for u in said])
     true = np.array([(word.start, word.end) for u in said for word in u.words])
     batched = _Ctc("batched", Wav2Vec2(batch_seconds=6))
-    for source, error in ((batched, 0.045), (open_evidence("openai/whisper-tiny"), 0.08)):
+    for source, error in ((batched, 0.045), (open_label_source("openai/whisper-tiny"), 0.08)):
         timings = source.times(clips, [u.text.split() for u in said])
         assert (
             np.abs(np.concatenate([t.times for t in timings]) - source.trust.bias - true).mean()

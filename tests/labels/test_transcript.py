@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unistream_jax.corpora.utterance import Word
+from unistream_jax.data.utterance import Word
 from unistream_jax.labels.transcript import spoken, spoken_timed
 from unistream_jax.text.non_speech import marks_no_speech
 from unistream_jax.text.spoken_form import spoken_words

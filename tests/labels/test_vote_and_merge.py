@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unistream_jax.corpora.annotations import Annotations
-from unistream_jax.corpora.sentences import VOCABULARY
-from unistream_jax.corpora.utterance import Word
+from unistream_jax.corpus.readers.annotations import Annotations
+from unistream_jax.corpus.readers.sentences import VOCABULARY
+from unistream_jax.data.utterance import Word
 from unistream_jax.errors import UserError
-from unistream_jax.labels.merge import Trust, merge
+from unistream_jax.labels.merge import TimingErrorModel, merge
 from unistream_jax.labels.timing import Timing, Unaligned, transferred
 from unistream_jax.labels.vote import vote
 
@@ -66,13 +66,13 @@ def timing(times, guessed=False):
 
 
 def test_the_merge_weighs_by_error_and_ignores_outliers_and_guesses():
-    good, fair = Trust((0.01, 0.01)), Trust((0.02, 0.02), (0.1, 0.1))
+    good, fair = TimingErrorModel((0.01, 0.01)), TimingErrorModel((0.02, 0.02), (0.1, 0.1))
     sources = [timing([(1, 2)]), timing([(1.15, 2.9)]), timing([(1.05, 2.05)], guessed=True)]
     merged = merge(sources, [good, fair, good], 3)
     np.testing.assert_allclose(merged.times, [(1.01, 2)], atol=1e-5)
     overruled = merge(
         [timing([(0, 2)]), timing([(1, 2)]), timing([(1, 2)])],
-        [Trust((0.02, 0.02)), Trust(), Trust()],
+        [TimingErrorModel((0.02, 0.02)), TimingErrorModel(), TimingErrorModel()],
         3,
     )
     assert overruled.times[0, 0] == pytest.approx(1)
@@ -89,7 +89,10 @@ def test_fitted_weights_beat_every_source():
         )
 
     kinds = (0.0, 0.02), (0.05, 0.025), (-0.03, 0.04)
-    trusts, found = [Trust.fitted(heard(*kind), true) for kind in kinds], [heard(*k) for k in kinds]
+    trusts, found = (
+        [TimingErrorModel.fitted(heard(*kind), true) for kind in kinds],
+        [heard(*k) for k in kinds],
+    )
     merged = merge([*map(timing, found)], trusts, 500).times
     assert np.abs(merged - true).mean() < 0.8 * min(np.abs(x - true).mean() for x in found)
     assert (np.diff(merged.ravel()) >= 0).all()

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from unistream_jax.layers.convolve import convolve
+from unistream_jax.layers.normed_conv import convolve
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.toys import NETWORK, random_weights
+from tests.toys import random_weights
+from tests.unistream.toys import NETWORK
 from unistream_jax.layers.attention import packed_visibility
 from unistream_jax.layers.causal_conv import ConvBlock, DepthwiseConv, StridedConv, apply_streaming
 from unistream_jax.layers.transformer import Transformer, empty_cache

@@ -5,16 +5,15 @@ import pytest
 
 from tests.toys import random_weights
 from unistream_jax.layers.causal_conv import apply_streaming
-from unistream_jax.layers.convolve import spread
-from unistream_jax.layers.local_statistics import LocalGroupNorm
-from unistream_jax.layers.normed_conv import SINGULAR, Conv, refreshed_singular_vectors
+from unistream_jax.layers.norm import LocalGroupNorm
+from unistream_jax.layers.normed_conv import SINGULAR, Conv, refreshed_singular_vectors, spread
 from unistream_jax.layers.quantizers import (
     VectorQuantizer,
     finite_scalar_quantize,
     restart_dead_codes,
 )
-from unistream_jax.models.vocoder import Vocoder, VocoderConfig
-from unistream_jax.streaming.mel_player import MelPlayer
+from unistream_jax.serving.mel_player import MelPlayer
+from unistream_jax.speech.vocoder import Vocoder, VocoderConfig
 
 RNG = np.random.default_rng(0)
 

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from unistream_jax.layers.time_features import time_features
+from unistream_jax.layers.dense import time_features
 from unistream_jax.losses import mean_flow
-from unistream_jax.models.unistream.diffusion import NOISE, SIGNAL, schedule_at
+from unistream_jax.unistream.diffusion import NOISE, SIGNAL, schedule_at
 
 MODES = 2 * np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], "f")
 SPREAD = 0.15

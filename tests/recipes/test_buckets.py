@@ -24,26 +24,25 @@ from jax.experimental.compilation_cache import compilation_cache
 from tests import toys
 from tests.bucket import Bucket
 from tests.cluster import packed_experiment
-from tests.corpora import test_collections as collections
-from tests.recipes import test_labelling
-from unistream_jax import faults, locations
+from tests.corpus import test_collections as collections
+from tests.corpus import test_labelling
+from unistream_jax import faults, locations, work_lock
 from unistream_jax.cli.main import main
 from unistream_jax.compilation import IN_CONTAINER, use_compilation_cache
+from unistream_jax.corpus import prepare as preparing
+from unistream_jax.corpus.label import Labelling
 from unistream_jax.data.labels import Label
-from unistream_jax.data.row_source import RowSource
 from unistream_jax.data.shard_writer import write_data_set
 from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import Preempted, TransientError, UserError
 from unistream_jax.folders import is_finished, new_folder
 from unistream_jax.locations import locate
-from unistream_jax.recipes import work_lock
-from unistream_jax.recipes.corpus import prepare as preparing
-from unistream_jax.recipes.corpus.label import Labelling
-from unistream_jax.recipes.corpus.stages import LabelStage, PrepareStage
+from unistream_jax.recipes.corpus_stages import LabelStage, PrepareStage
 from unistream_jax.recipes.experiment import Experiment, Stage
-from unistream_jax.recipes.latents_stage import LatentsStage
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.train.config import Parallelism
+from unistream_jax.unistream.feed import RowSource
+from unistream_jax.unistream.tokenizer_stages import LatentsStage
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
 
 WEIGHTS = "fit/model/model.safetensors"
@@ -115,7 +114,7 @@ def test_a_corpus_becomes_a_model_while_one_request_in_twenty_fails(
         return Experiment(stages, parallelism=Parallelism(tensor=2))
 
     def with_the_hums_words(split, task, *_):
-        return RowSource(split, task, toys.TEXT, toys.NETWORK.markers, 0)
+        return RowSource(split, task, toys.TEXT, toys.NETWORK.special_tokens, 0)
 
     monkeypatch.setattr(packed_experiment, "RowSource", with_the_hums_words)
     expected = run_experiment(experiment(local), tmp_path / "local")

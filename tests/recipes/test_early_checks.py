@@ -10,13 +10,13 @@ import pytest
 
 from tests.conftest import ROOT
 from unistream_jax.cli.main import main
-from unistream_jax.corpora.tones import hum_corpus, hum_words
+from unistream_jax.corpus.readers.tones import hum_corpus, hum_words
 from unistream_jax.data import rejections
 from unistream_jax.data.shards import DataSet
-from unistream_jax.recipes.corpus.synthetic import store_utterances
+from unistream_jax.recipes.corpus_stages import store_utterances
 from unistream_jax.recipes.experiment import Run
-from unistream_jax.recipes.forecast import check_ahead
 from unistream_jax.recipes.overrides import load_experiment
+from unistream_jax.recipes.runner import check_ahead
 
 
 def hums(count, words, name="x"):

@@ -2,9 +2,9 @@ import pytest
 
 from tests.conftest import ROOT
 from unistream_jax.cli.main import main
-from unistream_jax.data.tts_layouts import FixedRatioLayout
 from unistream_jax.errors import UserError
 from unistream_jax.recipes.overrides import load_experiment
+from unistream_jax.unistream.layouts import FixedRatioLayout
 
 SMOKE = ROOT / "experiments/smoke.py"
 EXPERIMENTS = sorted(

@@ -12,24 +12,24 @@ import pytest
 from tests import toys
 from tests.bucket import Bucket
 from unistream_jax.audio.files import encode_flac
-from unistream_jax.corpora.tones import hum_corpus
-from unistream_jax.data.row_source import read_latents
+from unistream_jax.corpus.readers.tones import hum_corpus
 from unistream_jax.data.shards import DataSet
 from unistream_jax.data.share import Share
 from unistream_jax.errors import Preempted, UserError
 from unistream_jax.losses.term import row_means
 from unistream_jax.recipes import stage_folder
-from unistream_jax.recipes.corpus.stages import PrepareStage
+from unistream_jax.recipes.corpus_stages import PrepareStage
 from unistream_jax.recipes.experiment import Experiment
 from unistream_jax.recipes.export_stage import ExportStage
 from unistream_jax.recipes.import_stage import ImportStage
-from unistream_jax.recipes.latents_stage import LatentsStage
 from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.recipes.overrides import apply_overrides
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.train.config import Training
 from unistream_jax.train.state import Learner
 from unistream_jax.train.summaries import read_metrics
+from unistream_jax.unistream.feed import read_latents
+from unistream_jax.unistream.tokenizer_stages import LatentsStage
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
 
 STAGES = ["corpus", "tokenizer", "latents", "first", "second", "export"]

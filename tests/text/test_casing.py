@@ -2,14 +2,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from unistream_jax.corpora.utterance import Word
 from unistream_jax.data.labels import Label
-from unistream_jax.data.markers import Lexicon, Markers
-from unistream_jax.data.row_source import lay_out
-from unistream_jax.data.tasks import AsrTask, Source
-from unistream_jax.data.tracks import label_words
+from unistream_jax.data.utterance import Word
+from unistream_jax.flashtts.batches import label_words
 from unistream_jax.text.casing import normal_case
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.unistream.batches import AsrTask, Source
+from unistream_jax.unistream.feed import lay_out
+from unistream_jax.unistream.layouts import SpecialTokens, Vocabulary
 
 
 @given(st.lists(st.text("AIZÉ\u0130'. 1", min_size=1, max_size=5), max_size=6))
@@ -22,8 +22,8 @@ def test_words_keep_their_places(words):
 def test_stored_capitals_reach_a_cased_tokenizer_in_normal_case():
     bpe = Tokenizer(models.WordLevel({"a": 0, "He": 1, "said": 2, "?": 3}, "?"))
     bpe.pre_tokenizer = pre_tokenizers.Whitespace()
-    lexicon = Lexicon(Markers.after(4), TextTokenizer(bpe))
+    vocab = Vocabulary(SpecialTokens.after(4), TextTokenizer(bpe))
     label = Label("x", "", 24000, (Word("HE", 0, 0.3), Word("SAID", 0.4, 0.8)))
     task = AsrTask(sources=(Source("x"),), rows=1, row_length=64)
-    assert [token for token in lay_out(task, lexicon, label).tokens if token < 4] == [1, 2]
+    assert [token for token in lay_out(task, vocab, label).tokens if token < 4] == [1, 2]
     assert label_words(label) == ["He", "said"]

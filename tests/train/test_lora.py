@@ -13,7 +13,7 @@ from unistream_jax.train.trainer import Trainer
 from unistream_jax.weights.tensor_files import open_tensors, write_tensors
 
 PARAMS = toys.random_weights(toys.MODEL.init_params)
-ROWS = [toys.NETWORK.markers.asr_task, toys.NETWORK.markers.eos]
+ROWS = [toys.NETWORK.special_tokens.asr_task, toys.NETWORK.special_tokens.eos]
 
 
 def test_lora_starts_as_its_base_learns_and_merges_to_the_same_model():

@@ -16,12 +16,11 @@ import soundfile
 import unistream_jax as us
 from tests import foreign
 from unistream_jax.cli.main import main
-from unistream_jax.data.markers import Lexicon
-from unistream_jax.data.sequence import Kind
-from unistream_jax.evaluation.parity import verify_import
 from unistream_jax.layers.causal_conv import apply_streaming
-from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig
-from unistream_jax.models.unistream.presets import PRESETS
+from unistream_jax.speech.vibevoice import VibeVoiceConfig
+from unistream_jax.unistream.layouts import Kind, Vocabulary
+from unistream_jax.unistream.parity import verify_import
+from unistream_jax.unistream.presets import PRESETS
 from unistream_jax.weights import tensor_files
 from unistream_jax.weights.exporting import export_to_transformers
 from unistream_jax.weights.foreign_tensors import links
@@ -251,9 +250,9 @@ def test_the_tokenizer_streams_as_it_runs_offline(imported):
 
 def test_the_stock_prompt_is_the_authors(imported):
     folder = ModelFolder.open(imported)
-    lexicon = Lexicon(folder.config.unistream.markers, folder.text)
+    vocab = Vocabulary(folder.config.unistream.special_tokens, folder.text)
     words = [folder.text.encode_word(word) for word in ("do", "<|end|>", "fa.")]
-    sequence = folder.config.tts.build(lexicon, words, [1, 1, 1], 1, voice_frames=2)
+    sequence = folder.config.tts.build(vocab, words, [1, 1, 1], 1, voice_frames=2)
     bpe = foreign.tokenizer()
     bpe.encode_special_tokens = True
     before = (
@@ -264,7 +263,7 @@ def test_the_stock_prompt_is_the_authors(imported):
     expected = [*bpe.encode(before).ids, 323, 325, 325, 324, *bpe.encode(after).ids, 323, 325, 324]
     assert sequence.tokens == expected and sequence.kinds.count(Kind.VOICE) == 2
     assert (
-        folder.config.tts.build(lexicon, words, [1] * 3, 1, with_text=False).tokens == expected[-3:]
+        folder.config.tts.build(vocab, words, [1] * 3, 1, with_text=False).tokens == expected[-3:]
     )
 
 
@@ -287,6 +286,6 @@ def test_an_imported_model_speaks_once_its_text_has_ended(imported, tmp_path):
 def test_a_spectral_model_has_no_transformers_layout(tmp_path):
     from tests import toys
 
-    model = ModelFolder.outline(ModelConfig(toys.SPECTRAL, toys.NETWORK), toys.TEXT)
+    model = ModelFolder.abstract(ModelConfig(toys.SPECTRAL, toys.NETWORK), toys.TEXT)
     with pytest.raises(us.UserError, match="only a model with the vibevoice tokenizer"):
         export_to_transformers(model, tmp_path)

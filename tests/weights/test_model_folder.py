@@ -9,9 +9,9 @@ import pytest
 import safetensors.numpy
 
 from tests import toys
-from unistream_jax.data.tts_layouts import FixedRatioLayout
 from unistream_jax.errors import TransientError, UserError
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.unistream.layouts import FixedRatioLayout
 from unistream_jax.weights.importing import fetch
 from unistream_jax.weights.model_folder import ModelConfig, ModelFolder, model_fingerprint
 from unistream_jax.weights.tensor_files import write_tensors

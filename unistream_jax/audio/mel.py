@@ -77,3 +77,19 @@ def expand(log_mel: Float[Any, "*batch bins"]) -> Float[Any, "*batch bins"]:
     """The inverse of `compress`, limited to what audio can hold."""
     xp = log_mel.__array_namespace__()
     return _FLOOR * (xp.exp(2 * xp.clip(log_mel, 0, 5.2)) - 1)
+
+
+MELS_PER_TOKEN = 3
+TOKEN_SAMPLES = MELS_PER_TOKEN * HOP
+TOKEN_RATE = SAMPLE_RATE / TOKEN_SAMPLES
+TOKEN_VALUES = MELS_PER_TOKEN * MEL_BINS
+BATCH_MELS = 4096 * MELS_PER_TOKEN
+
+
+def token_count(samples: int) -> int:
+    return -(-samples // TOKEN_SAMPLES)
+
+
+def token_bucket(mels: int) -> int:
+    """The length that a clip is padded to, so that only each power of 2 compiles."""
+    return MELS_PER_TOKEN * max(64, 1 << ((mels - 1) // MELS_PER_TOKEN).bit_length())

@@ -27,7 +27,7 @@ _ENVIRONMENT = {
 }
 
 
-class Workers:
+class DecoderProcesses:
     """Each calling thread gets a process, which ends with `close`, or with this process."""
 
     def __init__(self) -> None:

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from unistream_jax.audio.timebase import FRAME_RATE
-from unistream_jax.check import results, speed, stage_two
+from unistream_jax.check import results
 from unistream_jax.errors import CutOffWarning, first_line
 from unistream_jax.layers.fused_attention import native_kernels, unmet_needs
 from unistream_jax.progress import say
+from unistream_jax.unistream import check
+from unistream_jax.unistream import check as stage_two
 
 Size = Literal["toy", "1.5b"]
 _ERROR = "relative error"
@@ -61,12 +63,12 @@ def run_checks(size: Size) -> list[Row]:
 
 def _result_checks(size: Size) -> Iterator[_Check]:
     devices, partial = jax.local_devices(), functools.partial
-    length, depth = (256, 64) if size == "toy" else (1152, 128)
-    queries = jnp.zeros((1, 1, length, depth), jnp.bfloat16)
+    length, head_dim = (256, 64) if size == "toy" else (1152, 128)
+    queries = jnp.zeros((1, 1, length, head_dim), jnp.bfloat16)
     for kernel in native_kernels(jax.default_backend()):
         for rows, windowed in (("packed rows", False), ("sliding window", True)):
             if not unmet_needs(kernel, queries, windowed):
-                measure = partial(results.attention_error, kernel, windowed, length, depth)
+                measure = partial(results.attention_error, kernel, windowed, length, head_dim)
                 yield _Check(f"{kernel} attention, {rows}", measure, _ERROR, _BF16_ERROR)
     yield _Check("mel frames against float64", results.mel_error, _ERROR, _FP32_ERROR)
     if len(devices) > 1:
@@ -88,7 +90,7 @@ def _timings(size: Size) -> Iterator[_Check]:
     if size == "toy":
         config, length = results.TOY, results.ROW_LENGTH
     step = functools.cache(lambda: stage_two.time_step(config, length))
-    frame = functools.cache(lambda: speed.time_frame(config))
+    frame = functools.cache(lambda: check.time_frame(config))
     yield _Check(f"{size} train step", lambda: 1000 * step().seconds, "ms")
     if step.cache_info().currsize:
         lora = " with LoRA, to fit" * step().lora

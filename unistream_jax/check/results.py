@@ -11,27 +11,24 @@ from jaxtyping import PyTree
 
 from unistream_jax.audio.mel import HOP, mel_magnitudes
 from unistream_jax.audio.timebase import SAMPLE_RATE
-from unistream_jax.check.speed import NOISE, streaming_model
-from unistream_jax.check.stage_two import stage_two_trainer
-from unistream_jax.data.asr_layout import AsrLayout
-from unistream_jax.data.tracks import TrackLayout
-from unistream_jax.data.tts_layouts import TimeAlignedLayout
+from unistream_jax.cyclecodec import presets as codec_presets
+from unistream_jax.cyclecodec.networks import WaveformNetworks
+from unistream_jax.cyclecodec.session import Codec
+from unistream_jax.flashtts import presets as flash_presets
+from unistream_jax.flashtts.batches import TrackLayout
+from unistream_jax.flashtts.model import MtpHeadsConfig, TrackModelConfig
+from unistream_jax.flashtts.session import FlashTts
 from unistream_jax.layers.attention import attend, packed_visibility
 from unistream_jax.layers.execution import AttentionKernel
 from unistream_jax.layers.transformer import TransformerConfig
-from unistream_jax.models.cyclecodec import presets as codec_presets
-from unistream_jax.models.cyclecodec.waveform import WaveformNetworks
-from unistream_jax.models.flashtts import presets as flash_presets
-from unistream_jax.models.flashtts.language_model import DraftHeadsConfig, TrackModelConfig
-from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
-from unistream_jax.models.unistream.config import HeadConfig, Sampling, UniStreamConfig
-from unistream_jax.streaming.codec import Codec
-from unistream_jax.streaming.flashtts.model import FlashTts
-from unistream_jax.streaming.model import StreamingModel
-from unistream_jax.streaming.speaking import Speaking
+from unistream_jax.serving.tts import TtsModel
+from unistream_jax.speech.spectral import SpectralConfig
 from unistream_jax.train.config import Training
-from unistream_jax.weights.model_folder import ModelConfig
-from unistream_jax.weights.random_weights import random_model
+from unistream_jax.unistream.check import NOISE, stage_two_trainer, streaming_model
+from unistream_jax.unistream.layouts import AsrLayout, TimeAlignedLayout
+from unistream_jax.unistream.model import HeadConfig, Sampling, UniStreamConfig
+from unistream_jax.unistream.session import StreamingModel
+from unistream_jax.weights.model_folder import ModelConfig, random_model
 
 ROW_LENGTH, TRAINING_STEPS = 128, 30
 # Its heads and rows suit the fused kernels, and its sequences are longer than its window.
@@ -58,7 +55,7 @@ def relative_error(found: PyTree, expected: PyTree) -> float:
     return float(np.max(jax.tree.leaves(jax.tree.map(error, found, expected))))
 
 
-def attention_error(kernel: AttentionKernel, windowed: bool, length: int, depth: int) -> float:
+def attention_error(kernel: AttentionKernel, windowed: bool, length: int, head_dim: int) -> float:
     """Of a fused kernel's result and gradients in bf16, against plain attention in fp32."""
     rng, places = np.random.default_rng(0), np.arange(length)
     starts = np.sort(rng.integers(length, size=(2, 4))) * (np.arange(4) > 0)
@@ -66,7 +63,7 @@ def attention_error(kernel: AttentionKernel, windowed: bool, length: int, depth:
     positions, window = jnp.array(places - np.take_along_axis(starts, segments - 1, 1)), length // 8
     ids = jnp.array(segments)
     view = packed_visibility(positions, ids, 9 * ids, window if windowed else length)
-    heads = [rng.normal(size=(2, n, length, depth)).astype(jnp.bfloat16) for n in (6, 6, 2, 2)]
+    heads = [rng.normal(size=(2, n, length, head_dim)).astype(jnp.bfloat16) for n in (6, 6, 2, 2)]
 
     def loss(heads: list[jax.Array], kernel: AttentionKernel) -> tuple[jax.Array, jax.Array]:
         queries, others, keys, values = heads
@@ -134,7 +131,7 @@ def flashtts_error() -> float:
     preset, layout = flash_presets.PRESETS["toy"], TrackLayout(codes=81, speaker_features=4)
     config = ModelConfig(
         flashtts=TrackModelConfig(preset.backbone, layout, vocabulary=280),
-        draft_heads=DraftHeadsConfig(2, preset.backbone.width, preset.backbone.hidden),
+        draft_heads=MtpHeadsConfig(2, preset.backbone.width, preset.backbone.hidden),
         token_to_mel=replace(preset.token_to_mel, codes=81, speaker_features=4, distilled=True),
         default_speaker=(1.0, 0.0, 0.0, 0.0),
     )
@@ -155,7 +152,7 @@ def _unistream() -> StreamingModel:
     return streaming_model(TOY)
 
 
-def _speech_error(model: Speaking, voice: tuple[np.ndarray, int] | None) -> float:
+def _speech_error(model: TtsModel, voice: tuple[np.ndarray, int] | None) -> float:
     """Of the speech for a text in pieces, against that for the whole text."""
     session = model.speak(voice)
     pieces = [*session.feed("one tw"), *session.feed("o three"), *session.close()]

@@ -11,7 +11,7 @@ from unistream_jax.cli.output import refuse_overwriting, write_pieces
 from unistream_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from unistream_jax.streaming.codec import Codec
+    from unistream_jax.cyclecodec.session import Codec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +20,8 @@ class _CodecCommand:
     """A CycleCodec model folder."""
 
     def codec(self) -> "Codec":
-        from unistream_jax.streaming.codec import Codec
-        from unistream_jax.streaming.loading import load_as
+        from unistream_jax.cyclecodec.session import Codec
+        from unistream_jax.systems import load_as
 
         return load_as(self.model, Codec)
 

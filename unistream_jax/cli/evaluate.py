@@ -84,8 +84,8 @@ class EvalAsr(_Eval):
 
     def run(self) -> None:
         from unistream_jax.evaluation.asr import evaluate_asr
-        from unistream_jax.streaming.loading import load_as
-        from unistream_jax.streaming.model import StreamingModel
+        from unistream_jax.systems import load_as
+        from unistream_jax.unistream.session import StreamingModel
 
         split, model = self.utterances(), load_as(self.model, StreamingModel)
         self.check_out(split)
@@ -121,10 +121,10 @@ class EvalTts(SamplingOptions, _Eval):
         from unistream_jax.evaluation.panel import Panel
         from unistream_jax.evaluation.tts import OwnEars, evaluate_tts
         from unistream_jax.evaluation.tts_cases import cases_of_list, cases_of_split
-        from unistream_jax.judges.device import share_gpu_with_pytorch
-        from unistream_jax.streaming.loading import load_as
-        from unistream_jax.streaming.model import StreamingModel
-        from unistream_jax.streaming.speaking import Speaking
+        from unistream_jax.serving.tts import TtsModel
+        from unistream_jax.systems import load_as
+        from unistream_jax.torch_models.device import share_gpu_with_pytorch
+        from unistream_jax.unistream.session import StreamingModel
 
         share_gpu_with_pytorch()
         if bool(self.model) == bool(self.outputs) or (self.outputs and self.judge == "self"):
@@ -135,7 +135,7 @@ class EvalTts(SamplingOptions, _Eval):
         else:
             cases = cases_of_list(Path(self.data), self.limit, self.language)
         model: Any = self.outputs or load_as(
-            self.model, StreamingModel if self.judge == "self" else Speaking
+            self.model, StreamingModel if self.judge == "self" else TtsModel
         )
         sampling = None
         if not self.outputs:
@@ -182,13 +182,13 @@ class EvalCodec(_EvalCodec):
     scores: tuple[Literal["stoi", "pesq", "voicing_f1"], ...] = ("stoi", "pesq", "voicing_f1")
 
     def run(self) -> None:
+        from unistream_jax.cyclecodec.session import Codec
         from unistream_jax.evaluation import signal_scores
         from unistream_jax.evaluation.codec import evaluate_codec
-        from unistream_jax.judges.device import share_gpu_with_pytorch
         from unistream_jax.progress import say
-        from unistream_jax.streaming.codec import Codec
-        from unistream_jax.streaming.loading import load_as
-        from unistream_jax.streaming.model import StreamingModel
+        from unistream_jax.systems import load_as
+        from unistream_jax.torch_models.device import share_gpu_with_pytorch
+        from unistream_jax.unistream.session import StreamingModel
 
         share_gpu_with_pytorch()
         split = self.utterances()
@@ -214,10 +214,10 @@ class EvalConversion(_EvalCodec):
     seed: int = 0
 
     def run(self) -> None:
+        from unistream_jax.cyclecodec.session import Codec
         from unistream_jax.evaluation.conversion import evaluate_conversion
-        from unistream_jax.judges.device import share_gpu_with_pytorch
-        from unistream_jax.streaming.codec import Codec
-        from unistream_jax.streaming.loading import load_as
+        from unistream_jax.systems import load_as
+        from unistream_jax.torch_models.device import share_gpu_with_pytorch
 
         share_gpu_with_pytorch()
         split, model = self.utterances(), load_as(self.model, Codec)
@@ -237,7 +237,7 @@ class EvalProbe(_Eval):
 
     def run(self) -> None:
         from unistream_jax.compilation import use_compilation_cache
-        from unistream_jax.evaluation.probe import probe_layers
+        from unistream_jax.unistream.probe import probe_layers
         from unistream_jax.weights.model_folder import ModelFolder
 
         use_compilation_cache()

@@ -34,11 +34,11 @@ class LabelData:
     """Records to decode at once; by default, one a core."""
 
     def run(self) -> None:
+        from unistream_jax.corpus import label_report
+        from unistream_jax.corpus.label import Labelling, label
         from unistream_jax.data.filters import Filters
         from unistream_jax.data.shards import DataSet
-        from unistream_jax.judges.device import share_gpu_with_pytorch
-        from unistream_jax.recipes.corpus import label_report
-        from unistream_jax.recipes.corpus.label import Labelling, label
+        from unistream_jax.torch_models.device import share_gpu_with_pytorch
 
         share_gpu_with_pytorch()
         given = {field.name: getattr(self, field.name) for field in fields(Filters)}

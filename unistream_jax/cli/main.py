@@ -20,7 +20,7 @@ from unistream_jax.cli.evaluate import (
     EvalTts,
 )
 from unistream_jax.cli.label import LabelData
-from unistream_jax.cli.plan import Plan
+from unistream_jax.cli.plan import PlanCommand
 from unistream_jax.cli.prepare import Prepare
 from unistream_jax.cli.quickstart import Quickstart
 from unistream_jax.cli.speak import Speak
@@ -37,7 +37,7 @@ COMMANDS: dict[str, Any] = {
     "prepare": Prepare,
     "label": LabelData,
     "import": Import,
-    "plan": Plan,
+    "plan": PlanCommand,
     "train": Train,
     "export": Export,
     "transcribe": Transcribe,

@@ -11,7 +11,7 @@ from unistream_jax.cli.output import local_path
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class PlanCommand:
     """Show an experiment's sharding, memory and time on some hardware. Needs none of it."""
 
     experiment: Positional[Path]

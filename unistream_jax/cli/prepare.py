@@ -43,8 +43,8 @@ class Prepare:
     """Files to decode at once; by default, one a core."""
 
     def run(self) -> None:
+        from unistream_jax.corpus.prepare import prepare
         from unistream_jax.data.shard_writer import SKIPPED
-        from unistream_jax.recipes.corpus.prepare import prepare
 
         if not self.sources:
             raise UserError("prepare needs a manifest or a folder to read")

@@ -27,9 +27,9 @@ class Quickstart:
 
     def run(self) -> None:
         from unistream_jax.recipes.overrides import apply_overrides
-        from unistream_jax.recipes.quickstart import quickstart
         from unistream_jax.recipes.runner import run_experiment
-        from unistream_jax.recipes.showcase import make_showcase, require_room
+        from unistream_jax.unistream.quickstart_report import make_showcase, require_room
+        from unistream_jax.unistream.recipes import quickstart
 
         require_room(local_path(self.workdir))
         run = run_experiment(apply_overrides(quickstart(), self.overrides), self.workdir)

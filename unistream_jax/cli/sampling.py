@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from unistream_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from unistream_jax.streaming.speaking import Speaking
+    from unistream_jax.serving.tts import TtsModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class SamplingOptions:
     verification: Literal["exact", "top_k"] | None = None
     """FlashTTS only: top_k is the authors' rule, which is faster and changes the result."""
 
-    def sampling(self, model: "Speaking") -> Any:
+    def sampling(self, model: "TtsModel") -> Any:
         values = {field.name: getattr(self, field.name) for field in fields(SamplingOptions)}
         given = {name: value for name, value in values.items() if value is not None}
         for name in given:

@@ -39,10 +39,10 @@ class Speak(SamplingOptions):
         write_pieces(self.out, self._audio)
 
     def _audio(self) -> Iterator["Samples"]:
-        from unistream_jax.streaming.loading import load_as
-        from unistream_jax.streaming.speaking import Speaking
+        from unistream_jax.serving.tts import TtsModel
+        from unistream_jax.systems import load_as
 
-        model = load_as(self.model, Speaking, precision=self.precision)
+        model = load_as(self.model, TtsModel, precision=self.precision)
         options = {"language": self.language, "seed": self.seed, "sampling": self.sampling(model)}
         session = model.speak(self.voice, **options)
         for piece in _standard_input() if self.text is None else [self.text]:

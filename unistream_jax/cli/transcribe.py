@@ -15,7 +15,8 @@ from unistream_jax.errors import UserError
 
 if TYPE_CHECKING:
     from unistream_jax.audio.timebase import Samples
-    from unistream_jax.streaming.asr_session import AsrSession, HeardWord
+    from unistream_jax.serving.pool import RecognizedWord
+    from unistream_jax.unistream.asr_session import AsrSession
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class Transcribe:
     def run(self) -> int:
         if not self.files:
             raise UserError("name an audio file, or - for standard input")
-        from unistream_jax.streaming.loading import load_as
-        from unistream_jax.streaming.model import StreamingModel
-        from unistream_jax.streaming.pool import slots_for
+        from unistream_jax.serving.pool import slots_for
+        from unistream_jax.systems import load_as
+        from unistream_jax.unistream.session import StreamingModel
 
         model, failed = load_as(self.model, StreamingModel, precision=self.precision), False
         if len(self.files) == 1:
@@ -63,14 +64,14 @@ class Transcribe:
 
         return stream_pcm(sys.stdin.buffer, self.rate) if str(path) == "-" else stream_audio(path)
 
-    def _live(self, session: AsrSession, path: Path) -> Iterator[HeardWord]:
+    def _live(self, session: AsrSession, path: Path) -> Iterator[RecognizedWord]:
         from unistream_jax.audio.timebase import SAMPLE_RATE
 
         for samples in self._blocks(path):
             yield from session.feed(samples, SAMPLE_RATE)
         yield from session.close()
 
-    def _print(self, path: Path, words: Iterable[HeardWord]) -> None:
+    def _print(self, path: Path, words: Iterable[RecognizedWord]) -> None:
         if self.json:
             timed = [asdict(word) for word in words]
             text = " ".join(word["text"] for word in timed)

@@ -32,7 +32,7 @@ class Import:
         out = locate(self.out)
         require_vacant(out)
         if self.verify:
-            from unistream_jax.judges.reference import require_libraries
+            from unistream_jax.torch_models.reference import require_libraries
 
             require_libraries()
         imported = open_checkpoint(self.source, self.tokenizer)
@@ -40,7 +40,7 @@ class Import:
         imported.model.save(out)
         print(f"{out}: {imported.report()}")
         if self.verify:
-            from unistream_jax.evaluation.parity import TOLERANCE, verify_import
+            from unistream_jax.unistream.parity import TOLERANCE, verify_import
 
             errors = verify_import(out, self.source, imported.naming)
             for part, error in errors.items():

@@ -16,9 +16,9 @@ from unistream_jax.cluster.plan_time import step_flops, step_transfers
 from unistream_jax.cluster.recipe import Comparison, compare_with_recipe, fit_to_hardware
 from unistream_jax.errors import UserError
 from unistream_jax.folders import has_signature, not_ours
-from unistream_jax.layers.precision import native_precision
+from unistream_jax.layers.execution import native_precision
 from unistream_jax.progress import say
-from unistream_jax.recipes.experiment import Experiment, Rehearsal, TrainingStage
+from unistream_jax.recipes.experiment import DryRun, Experiment, TrainingStage
 from unistream_jax.train.allocator import DEVICE_MEMORY_SHARE
 from unistream_jax.train.chips import CHIPS, peak_flops
 from unistream_jax.train.mesh import Devices, abstract_mesh, device_bytes, mesh_shape, split_axes
@@ -96,7 +96,7 @@ def plan_experiment(
         if file.exists() and not has_signature(file, b"HloModule "):
             raise not_ours(file)
     devices = compile_only_devices(hardware) if compile_steps else None
-    run = Rehearsal(fit_to_hardware(experiment, hardware).resolved())
+    run = DryRun(fit_to_hardware(experiment, hardware).resolved())
     hardware = hardware.with_cpu_devices(experiment.parallelism.cpu_devices)
     if hardware.kind == "cpu":  # This machine's, shared by all devices.
         usable = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / hardware.devices
@@ -112,7 +112,7 @@ def plan_experiment(
         if stage.training.precision == "auto" and hardware.kind != "cpu":
             training = replace(stage.training, precision=native_precision(hardware.kind))
             stage = replace(stage, training=training)
-        return stage.rehearsal(run, on)
+        return stage.dry_run(run, on)
 
     stages = []
     for stage in run.experiment.training_stages:
@@ -128,7 +128,7 @@ def plan_experiment(
 
 def _plan_stage(
     stage: TrainingStage,
-    run: Rehearsal,
+    run: DryRun,
     trainer: Trainer,
     batch: PyTree,
     hardware: Hardware,

@@ -9,7 +9,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import PyTree
 
 from unistream_jax.cluster.hardware import Hardware
-from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.train.chips import CHIPS
 from unistream_jax.train.mesh import is_split
 from unistream_jax.train.trainer import Trainer

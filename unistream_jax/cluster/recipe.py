@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from unistream_jax.cluster.hardware import Hardware
-from unistream_jax.recipes.batch_scaling import BatchScaling
-from unistream_jax.recipes.experiment import Experiment, TrainingStage
+from unistream_jax.recipes.experiment import BatchScaling, Experiment, TrainingStage
 from unistream_jax.recipes.overrides import apply_overrides
 
 _RULES = {

@@ -8,14 +8,14 @@ import numpy as np
 from jaxtyping import Float
 
 from unistream_jax.audio.mel import MEL_BINS, MEL_RATE, MELS_PER_FRAME, mel_edges
-from unistream_jax.corpora.utterance import Word
 from unistream_jax.data.non_speech import flicker, non_speech
+from unistream_jax.data.utterance import Word
 from unistream_jax.schema import require_range
 
 Mel = Float[np.ndarray, "mels bins"]
 
 
-class Clip(NamedTuple):
+class TimedClip(NamedTuple):
     """Mel magnitudes and the words in them; None where there is no transcript."""
 
     mel: Mel
@@ -53,15 +53,17 @@ class Augmentation:
         require_range(self, 0, 1, "drop_words", "telephone", "reverberation", "non_speech")
         require_range(self, 0, 100, "gain_db", "colour_db", "masks")
 
-    def __call__(self, clip: Clip, rng: np.random.Generator) -> Clip:
+    def __call__(self, clip: TimedClip, rng: np.random.Generator) -> TimedClip:
         if clip.words and (self.reorder or self.pause or self.drop_words):
             clip = self._splice(clip.mel, clip.words, rng)
         if rng.random() < self.speechless:
-            clip = Clip(np.zeros((rng.integers(1, 6 * int(MEL_RATE)), MEL_BINS), np.float32), ())
+            clip = TimedClip(
+                np.zeros((rng.integers(1, 6 * int(MEL_RATE)), MEL_BINS), np.float32), ()
+            )
         if _happens(self.non_speech, rng):
             sound = non_speech(int(rng.uniform(0.5, 5) * MEL_RATE), rng)
             sound = np.pad(sound, ((int(rng.integers(40)), int(rng.integers(40))), (0, 0)))
-            clip = Clip(sound * np.float32(10 ** rng.uniform(-1.7, -0.5)), ())
+            clip = TimedClip(sound * np.float32(10 ** rng.uniform(-1.7, -0.5)), ())
         mel, words = self._retime(clip, rng)
         if self.warp:
             mel = mel @ _warp_matrix(rng.uniform(-self.warp, self.warp, 3))
@@ -81,9 +83,9 @@ class Augmentation:
             band = mel[:, low : low + rng.integers(1, 10)]
             band[:] = band.mean(axis=1, keepdims=True) * rng.uniform(0, 1)
             mel[start : start + rng.integers(5)] = mel[start]
-        return Clip(mel, words)
+        return TimedClip(mel, words)
 
-    def _splice(self, mel: Mel, words: tuple[Word, ...], rng: np.random.Generator) -> Clip:
+    def _splice(self, mel: Mel, words: tuple[Word, ...], rng: np.random.Generator) -> TimedClip:
         """Cuts between words; the silence before the first and after the last stays in place."""
         middles = [(a.end + b.start) / 2 for a, b in itertools.pairwise(words)]
         # A mel frame looks back, so a sound shows about one frame late.
@@ -109,9 +111,9 @@ class Augmentation:
                 word = words[index]
                 moved.append(Word(word.text, word.start + shift, word.end + shift))
                 pieces.append(mel[cuts[index] : cuts[index + 1]])
-        return Clip(np.concatenate([*pieces, mel[cuts[-1] :], quiet[:1]]), tuple(moved))
+        return TimedClip(np.concatenate([*pieces, mel[cuts[-1] :], quiet[:1]]), tuple(moved))
 
-    def _retime(self, clip: Clip, rng: np.random.Generator) -> Clip:
+    def _retime(self, clip: TimedClip, rng: np.random.Generator) -> TimedClip:
         """Changes the tempo, delays by part of a frame and pads to whole frames."""
         speed = 1 + rng.uniform(-self.tempo, self.tempo)
         delay = int(rng.integers(MELS_PER_FRAME)) * self.delay
@@ -120,13 +122,13 @@ class Augmentation:
         mel = np.zeros((length + -length % MELS_PER_FRAME, MEL_BINS), np.float32)
         mel[delay:length] = clip.mel[source] if self.tempo else clip.mel
         if clip.words is None:
-            return Clip(mel, None)
+            return TimedClip(mel, None)
         words, offset, end = [], delay / MEL_RATE, 0.0
         errors = rng.uniform(-self.jitter_seconds, self.jitter_seconds, len(clip.words))
         for word, error in zip(clip.words, errors.tolist(), strict=True):
             end = max(end, word.end / speed + offset + error)
             words.append(Word(word.text, min(word.start / speed + offset, end), end))
-        return Clip(mel, tuple(words))
+        return TimedClip(mel, tuple(words))
 
 
 def _happens(chance: float, rng: np.random.Generator) -> bool:
@@ -174,3 +176,21 @@ def _background(length: int, peak: float, rng: np.random.Generator) -> Mel:
         noise *= 10 ** rng.uniform(-3, 0)
         noise[:, :8] += level * 10 ** rng.uniform(0, 1.5) * rng.random(8) ** (1 + np.arange(8))
     return noise.astype(np.float32)
+
+
+# Other rooms, microphones, levels and word orders, and sounds that are not speech.
+RECORDING_CONDITIONS = Augmentation(
+    delay=True,
+    tempo=0.12,
+    warp=0.04,
+    gain_db=20,
+    colour_db=3,
+    noise=0.4,
+    low_pass=0.3,
+    reorder=0.6,
+    pause=0.06,
+    speechless=0.03,
+    telephone=0.15,
+    reverberation=0.25,
+    non_speech=0.12,
+)

@@ -3,16 +3,13 @@
 from dataclasses import dataclass
 
 from unistream_jax.audio.timebase import frames_until
-from unistream_jax.data.asr_layout import AsrLayout
 from unistream_jax.data.labels import Label
-from unistream_jax.data.markers import Lexicon, Markers
-from unistream_jax.data.sequence import Rejected
-from unistream_jax.data.tts_layouts import TimeAlignedLayout
-from unistream_jax.errors import UserError
+from unistream_jax.errors import Rejected, UserError
 from unistream_jax.schema import require_positive, require_range
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.unistream.layouts import AsrLayout, SpecialTokens, TimeAlignedLayout, Vocabulary
 
-_LEXICON = Lexicon(Markers(), TextTokenizer.empty())
+_LEXICON = Vocabulary(SpecialTokens(), TextTokenizer.empty())
 
 
 @dataclass(frozen=True)
@@ -46,5 +43,5 @@ class Filters:
         """By the paper's layouts. No text tokenizer is known yet, so a word counts as a token."""
         ends = [frames_until(word.end, label.frames) for word in label.words or ()]
         blocks = [[0]] * len(ends), ends, label.frames
-        AsrLayout(max_block_tokens=self.max_block_words).build(_LEXICON.markers, *blocks)
+        AsrLayout(max_block_tokens=self.max_block_words).build(_LEXICON.special_tokens, *blocks)
         TimeAlignedLayout(max_block_frames=self.max_block_frames).build(_LEXICON, *blocks)

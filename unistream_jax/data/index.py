@@ -59,7 +59,7 @@ def by_speaker(index: np.ndarray, among: Indices) -> dict[int, list[int]]:
     return found
 
 
-class Speakers:
+class SpeakerIndex:
     """Groups utterances by speaker. Speakers are numbered in the order of their first one."""
 
     def __init__(self, index: np.ndarray, among: Indices | None = None) -> None:

@@ -7,7 +7,7 @@ from itertools import starmap
 from typing import Self
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, frame_count
-from unistream_jax.corpora.utterance import Word
+from unistream_jax.data.utterance import Word
 from unistream_jax.labels.timing import Timing
 
 

@@ -1,4 +1,4 @@
-"""A split as numbered rows, planned a block at a time, so that memory does not grow with its size.
+"""Rows of packed utterances, planned from stored lengths and dealt to hosts.
 
 A small split is one block. A large one is dealt to blocks in random runs of neighbours. A row's
 block must be known without planning, so each block's number of rows is fixed at the start. Up to
@@ -9,20 +9,45 @@ the index, with a margin of five standard deviations. It is then packed less tig
 import abc
 import functools
 import heapq
-from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import Future
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+import grain
 import numpy as np
 
 from unistream_jax.audio.timebase import FRAME_SAMPLES, SAMPLE_RATE
 from unistream_jax.data.labels import Label
-from unistream_jax.data.read_ahead import ReadAhead
+from unistream_jax.data.share import Share
 from unistream_jax.progress import say
 
 if TYPE_CHECKING:  # Models import this module, and run without the record libraries.
     from unistream_jax.data.shards import Split
+
+
+_THREADS = 4  # So that several parts can wait for a bucket at once.
+
+
+class ReadAhead[K: Hashable, T]:
+    """Keeps the parts that were last asked for. A worker process starts with none."""
+
+    def __init__(self) -> None:
+        self._pool, self._lock = ThreadPoolExecutor(_THREADS), threading.Lock()
+        self._parts: OrderedDict[K, Future[T]] = OrderedDict()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ReadAhead, ()
+
+    def fetch(self, key: K, load: Callable[[K], T], kept: int) -> Future[T]:
+        with self._lock:
+            future = self._parts.pop(key, None) or self._pool.submit(load, key)
+            self._parts[key] = future
+            while len(self._parts) > kept:
+                self._parts.popitem(last=False)
+            return future
+
 
 # The rows, and the utterances left out by reason.
 type Plan[T] = tuple[list[list[T]], Counter[str]]
@@ -172,3 +197,32 @@ def _spread[T](rows: list[list[T]], count: int) -> list[list[T]]:
         for each in (place, len(rows) - 1):
             heapq.heappush(fullest, (-len(rows[each]), each))
     return rows
+
+
+_LANE_ROWS = 16
+_ENDLESS = grain.MapDataset.range(2**31)
+
+
+def dealt_rows[S: PackedSource](
+    sources: Sequence[S], weights: Sequence[float], rows: int, seed: int, share: Share
+) -> grain.MapDataset[list[tuple[S, int]]]:
+    """For each batch, this host's rows as (source, row).
+
+    A batch is cut into lanes, and each lane walks blocks of its own. So a host plans only the
+    blocks of its lanes, however many hosts there are.
+    """
+    width = rows
+    if any(source.in_blocks for source in sources):
+        width = max(size for size in range(1, _LANE_ROWS + 1) if rows % size == 0)
+
+    def shuffled(number: int, lane: int) -> grain.MapDataset[tuple[S, int]]:
+        source = sources[number]
+        row_at = source.walk(seed + number, lane, rows // width)
+        return grain.MapDataset.range(2**40).map(lambda position: (source, row_at(position)))
+
+    own = [divmod(row, width) for row in share.of(rows)]
+    lanes = {
+        lane: grain.MapDataset.mix([shuffled(n, lane) for n in range(len(sources))], weights)
+        for lane in dict(own)
+    }
+    return _ENDLESS.map(lambda n: [lanes[lane][n * width + row] for lane, row in own])

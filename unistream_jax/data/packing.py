@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Bool, Float
+
+NO_TARGET = -1
 
 
 def plan_rows(lengths: Sequence[int], capacity: int, rng: np.random.Generator) -> list[list[int]]:
@@ -37,3 +40,12 @@ def plan_rows(lengths: Sequence[int], capacity: int, rng: np.random.Generator) -
         while sizes and sizes[0] <= room <= sizes[-1]:
             place(next(reversed(waiting[sizes[bisect.bisect_right(sizes, room) - 1]])))
     return rows
+
+
+def scattered(
+    values: Float[np.ndarray, "chosen features"], chosen: Bool[np.ndarray, "*rows length"]
+) -> Float[np.ndarray, "*rows length features"]:
+    """In fp32, with zeros at the other positions."""
+    whole = np.zeros((*chosen.shape, values.shape[-1]), np.float32)
+    whole[chosen] = values.astype(np.float32, copy=False)
+    return whole

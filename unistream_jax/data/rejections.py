@@ -10,11 +10,10 @@ from typing import Self
 import numpy as np
 
 from unistream_jax.audio.mel import HOP, MEL_BINS
-from unistream_jax.data.augment import Augmentation, Clip
+from unistream_jax.data.augment import Augmentation, TimedClip
 from unistream_jax.data.labels import Label
-from unistream_jax.data.sequence import NO_TIMESTAMPS, NO_TRANSCRIPT, Rejected
 from unistream_jax.data.shards import Split
-from unistream_jax.errors import UserError
+from unistream_jax.errors import NO_TIMESTAMPS, NO_TRANSCRIPT, Rejected, UserError
 
 SAMPLED_UTTERANCES = 2048
 _UNLIMITED = 1 << 30
@@ -62,14 +61,14 @@ class Sample:
 
         def copy(label: Label) -> Label:
             silence = np.zeros((math.ceil(label.samples / HOP), MEL_BINS), np.float32)
-            mel, words = timing(Clip(silence, label.words), rng)
+            mel, words = timing(TimedClip(silence, label.words), rng)
             return replace(label, samples=len(mel) * HOP, words=words)
 
         return replace(self, shares=[(copy(label), share) for label, share in self.shares])
 
 
 @dataclass(frozen=True)
-class Demand:
+class DataRequirement:
     """What a stage asks of one data set.
 
     `limits` are the settings that admit more when raised, by their names as overrides. `require`
@@ -96,7 +95,7 @@ class Demand:
         return sum(self.sample.shares[place][1] for place in places)
 
 
-def require_suitable(demands: Sequence[Demand], max_share: float) -> None:
+def require_suitable(demands: Sequence[DataRequirement], max_share: float) -> None:
     """Refuses data of which a stage would reject more than `max_share` of the hours."""
     findings, worst = dict[str, list[str]](), 0.0
     raised, other_overrides, remedies = Counter[str](), list[str](), list[str]()
@@ -136,7 +135,7 @@ def require_suitable(demands: Sequence[Demand], max_share: float) -> None:
     )
 
 
-def _raised_limits(demand: Demand, rejected: list[int], share: float) -> dict[str, int]:
+def _raised_limits(demand: DataRequirement, rejected: list[int], share: float) -> dict[str, int]:
     """For each limit that rejects over `share` by itself, a round value that does not."""
     raised = {}
     for name, value in demand.limits.items():

@@ -19,7 +19,7 @@ from unistream_jax.data.index import (
     ENTRY,
     NO_CHECKSUM,
     Indices,
-    Speakers,
+    SpeakerIndex,
     checksum_field,
     entry_type,
     index_entry,
@@ -134,13 +134,13 @@ class Split:
         return _Labels(self)
 
     @property
-    def speakers(self) -> Speakers:
+    def speakers(self) -> SpeakerIndex:
         """Of the utterances that are not known to be silent."""
         return self._speakers()
 
-    def _group_speakers(self) -> Speakers:
+    def _group_speakers(self) -> SpeakerIndex:
         silent = self.index["words"] == 0
-        return Speakers(self.index, np.flatnonzero(~silent) if silent.any() else None)
+        return SpeakerIndex(self.index, np.flatnonzero(~silent) if silent.any() else None)
 
     def read(self, column: str, index: int) -> bytes:
         return self._held.get((column, index)) or self.read_many(column, [index])[0]

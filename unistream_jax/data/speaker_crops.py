@@ -1,6 +1,7 @@
-"""Batches of short crops in which every speaker has two rows."""
+"""Short random crops of speech, drawn in pairs by speaker."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,16 +11,55 @@ from jaxtyping import Float, Int
 from unistream_jax.audio.loudness import speech_gain, speech_level
 from unistream_jax.audio.mel import HOP, MEL_BINS, MEL_RATE, compress, mel_magnitudes
 from unistream_jax.audio.timebase import Samples
+from unistream_jax.cyclecodec.batches import SpeakerPerturbation
 from unistream_jax.data import costs
-from unistream_jax.data.clips import Clips
-from unistream_jax.data.disguise import Disguise
-from unistream_jax.data.index import Speakers
+from unistream_jax.data.index import SpeakerIndex
 from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
+from unistream_jax.locations import is_remote
 from unistream_jax.losses.work import Work
 
 if TYPE_CHECKING:  # Models import this module, and run without the record libraries.
     from unistream_jax.data.shards import Split
+
+
+_CACHED_BYTES = 1 << 30
+_SMALLEST_SHARE = 0.1  # A cache of less of the split than this would seldom be hit.
+
+
+class Clips:
+    """Keeps the first 1 GB of what `frames` makes of a column's records, at `values` a frame.
+
+    Utterances are drawn at random, so nothing would be gained by replacing them.
+    """
+
+    def __init__(
+        self, split: "Split", column: str, frames: Callable[[bytes], np.ndarray], values: int
+    ) -> None:
+        self._split, self._column, self._frames = split, column, frames
+        self._kept: dict[int, np.ndarray] = {}
+        share = _CACHED_BYTES / (4 * values * MEL_RATE * split.summary.seconds)
+        self._capacity = int(share * len(split)) if share >= _SMALLEST_SHARE else 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": {}}
+
+    def reader(self, likely: Iterable[int]) -> Callable[[int], np.ndarray]:
+        """Gives any utterance's frames. From a bucket, the likely ones are fetched side by side."""
+        split = self._split
+        if is_remote(split.folder):
+            missing = {index for index in likely if index not in self._kept}
+            split = split.holding([self._column], np.fromiter(missing, np.int64))
+
+        def read(index: int) -> np.ndarray:
+            if (frames := self._kept.get(index)) is None:
+                frames = self._frames(split.read(self._column, index))
+                if len(self._kept) < self._capacity:
+                    self._kept[index] = frames
+            return frames
+
+        return read
+
 
 Frames = Float[np.ndarray, "frames values"]
 
@@ -70,12 +110,12 @@ def random_crop(clip: np.ndarray, frames: int, rng: np.random.Generator) -> np.n
 class SpeakerPairs:
     """Draws a speaker by the square root of their hours, so that no few of them dominate."""
 
-    def __init__(self, split: "Split", speakers: Speakers) -> None:
+    def __init__(self, split: "Split", speakers: SpeakerIndex) -> None:
         if not len(speakers):
             raise UserError(f"{split.folder}: the split '{split.name}' holds no speech")
         self.utterances, roots = speakers, np.sqrt(speakers.samples())
-        self._chances = roots / roots.sum()
-        self._bounds = np.cumsum(self._chances)
+        self._probs = roots / roots.sum()
+        self._bounds = np.cumsum(self._probs)
         self._bounds /= self._bounds[-1]
 
     def draw(
@@ -87,7 +127,7 @@ class SpeakerPairs:
         speakers = self._bounds.searchsorted(rng.random(count), "right")
         if len(set(speakers.tolist())) < count:
             rng = np.random.default_rng(key)
-            speakers = rng.choice(len(self.utterances), count, False, self._chances)
+            speakers = rng.choice(len(self.utterances), count, False, self._probs)
         speakers = np.resize(speakers, rows // 2)
         own = (self.utterances[speaker] for speaker in speakers.tolist())
         pairs = [rng.choice(each, 2, replace=len(each) < 2) for each in own]
@@ -99,8 +139,10 @@ class SpeakerSampler:
     split: "Split"
     frames: int
     on_mel: bool
-    disguise: Disguise | None = None
-    new_voices: Disguise | None = None  # Changes all of a speaker's crops in a batch alike.
+    disguise: SpeakerPerturbation | None = None
+    new_voices: SpeakerPerturbation | None = (
+        None  # Changes all of a speaker's crops in a batch alike.
+    )
 
     def __post_init__(self) -> None:
         self.pairs = SpeakerPairs(self.split, self.split.speakers)

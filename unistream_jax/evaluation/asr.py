@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from unistream_jax.audio.timebase import SAMPLE_RATE
-from unistream_jax.corpora.utterance import Word, language_tag
 from unistream_jax.data.labels import Label
 from unistream_jax.data.shards import Split
+from unistream_jax.data.utterance import Word, language_tag
 from unistream_jax.evaluation.fingerprints import model_and_data
 from unistream_jax.evaluation.journal import journalled
 from unistream_jax.evaluation.protocols import Protocol, protocol_named
@@ -19,12 +19,11 @@ from unistream_jax.evaluation.result_folder import claim
 from unistream_jax.evaluation.scored_split import left_out
 from unistream_jax.evaluation.selection import item_of, transcribed
 from unistream_jax.labels.timing import matches
-from unistream_jax.streaming.asr_session import HeardWord
-from unistream_jax.streaming.model import StreamingModel
-from unistream_jax.streaming.pool import slots_for
+from unistream_jax.serving.pool import RecognizedWord, slots_for
 from unistream_jax.text.languages import guess_language
 from unistream_jax.text.spoken_form import spoken_form
 from unistream_jax.text.words import word_key
+from unistream_jax.unistream.session import StreamingModel
 
 _TIMED_UTTERANCES = 5
 
@@ -77,7 +76,7 @@ def evaluate_asr(
         yield round((time.perf_counter() - started) * SAMPLE_RATE / sum(map(len, clips)), 4)
 
     heard = journalled(folder, "listen", None, [label.id for label in labels], listen, inputs)
-    words = [list(itertools.starmap(HeardWord, found)) for found, _ in heard]
+    words = [list(itertools.starmap(RecognizedWord, found)) for found, _ in heard]
     spells = bool(model.text.vocabulary) and rules.name == "plain"
     items = [_item(*pair, rules, spells) for pair in zip(labels, words, strict=True)]
 
@@ -98,7 +97,9 @@ def evaluate_asr(
     return Result(settings, items, more, clips)
 
 
-def _item(label: Label, heard: list[HeardWord], rules: Protocol, spells: bool) -> dict[str, Any]:
+def _item(
+    label: Label, heard: list[RecognizedWord], rules: Protocol, spells: bool
+) -> dict[str, Any]:
     """A correct word's emission delay is the audio read when it came out, less its true end."""
     true, text = label.words or (), " ".join(word.text for word in heard)
     pairs = matches([word_key(word.text) for word in true], [word_key(w.text) for w in heard])

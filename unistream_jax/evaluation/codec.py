@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.cyclecodec.session import Codec
 from unistream_jax.data.shards import Split
 from unistream_jax.evaluation import signal_scores
 from unistream_jax.evaluation.fingerprints import model_and_data, with_judges
@@ -19,8 +20,7 @@ from unistream_jax.evaluation.result_folder import claim
 from unistream_jax.evaluation.scored_split import left_out
 from unistream_jax.evaluation.selection import chosen, item_of
 from unistream_jax.layers.quantizers import perplexity
-from unistream_jax.streaming.codec import Codec
-from unistream_jax.streaming.model import StreamingModel
+from unistream_jax.unistream.session import StreamingModel
 
 Score = Callable[[Samples, Samples], float | None]  # Of (original, resynthesis).
 

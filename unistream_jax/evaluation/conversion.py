@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.cyclecodec.session import Codec
 from unistream_jax.data.shards import Split
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import metrics
@@ -18,7 +19,6 @@ from unistream_jax.evaluation.result import Clip, Result
 from unistream_jax.evaluation.result_folder import claim
 from unistream_jax.evaluation.scored_split import left_out
 from unistream_jax.evaluation.selection import choose_targets, chosen, item_of
-from unistream_jax.streaming.codec import Codec
 
 _MAX_ROUNDS = 100
 

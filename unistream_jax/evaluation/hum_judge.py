@@ -7,7 +7,7 @@ import numpy as np
 
 from unistream_jax.audio.mel import clip_mel_magnitudes, mel_edges
 from unistream_jax.audio.timebase import Samples
-from unistream_jax.corpora.tones import resonances
+from unistream_jax.corpus.readers.tones import resonances
 
 _STEADY_FRAMES = 8
 

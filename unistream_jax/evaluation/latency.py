@@ -10,16 +10,16 @@ import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE
 from unistream_jax.errors import UserError
-from unistream_jax.streaming.flashtts.session import FlashSession, Latency
-from unistream_jax.streaming.flashtts.token_stream import Drafting
-from unistream_jax.streaming.speaking import Order, Speaking
+from unistream_jax.flashtts.session import FlashSession, Latency
+from unistream_jax.flashtts.token_stream import Drafting
+from unistream_jax.serving.tts import TtsModel, TtsRequest
 from unistream_jax.text.words import spaced
 
 _TIMED_TEXTS, _PACED_TEXTS, _ENOUGH_SECONDS = 80, 20, 5.0
 
 
 def timings(
-    model: Speaking, orders: Iterable[Order], seed: int, words_per_second: float
+    model: TtsModel, orders: Iterable[TtsRequest], seed: int, words_per_second: float
 ) -> dict[str, Any]:
     """After compilation. The first packet includes encoding the voice prompt anew."""
     firsts, drafts, paced, busy, spoken = list[float](), [], list[Latency](), 0.0, 0.0

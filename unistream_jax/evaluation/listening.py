@@ -8,8 +8,8 @@ from unistream_jax.audio.timebase import Samples
 from unistream_jax.data.labels import Label
 from unistream_jax.evaluation import metrics
 from unistream_jax.evaluation.protocols import PROTOCOLS, Protocol
-from unistream_jax.judges.choice import Recognizer
-from unistream_jax.judges.whisper import Whisper
+from unistream_jax.torch_models.choice import Recognizer
+from unistream_jax.torch_models.whisper import Whisper
 
 
 @dataclass

@@ -7,15 +7,15 @@ from typing import Any
 
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation.hum_judge import HumJudge
-from unistream_jax.judges.choice import (
+from unistream_jax.progress import say
+from unistream_jax.torch_models.choice import (
     Recognizer,
     SpeakerJudge,
     open_recognizer,
     open_speaker_judge,
 )
-from unistream_jax.judges.seed_similarity import NAME
-from unistream_jax.judges.utmos import Utmos
-from unistream_jax.progress import say
+from unistream_jax.torch_models.seed_similarity import NAME
+from unistream_jax.torch_models.utmos import Utmos
 
 
 @dataclass

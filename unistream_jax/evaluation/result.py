@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unistream_jax.audio.timebase import Samples
-from unistream_jax.corpora.utterance import Word
+from unistream_jax.data.utterance import Word
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import metrics
 from unistream_jax.folders import has_signature, read_json

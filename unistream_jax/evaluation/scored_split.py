@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unistream_jax.corpora.splits import chance
+from unistream_jax.corpus.readers.splits import chance
 from unistream_jax.data.index import Indices
 from unistream_jax.data.shard_writer import SKIPPED
 from unistream_jax.data.shards import DataSet, Split, SplitSummary

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unistream_jax.data.index import Indices, Speakers
+from unistream_jax.data.index import Indices, SpeakerIndex
 from unistream_jax.data.labels import Label
 from unistream_jax.data.shards import Split
 from unistream_jax.errors import UserError
@@ -76,7 +76,7 @@ def _same_audio(split: Split, one: int, other: int) -> bool:
     return split.read("audio", one) == split.read("audio", other)
 
 
-def _other_speaker(speakers: Speakers, index: int, rng: np.random.Generator) -> int | None:
+def _other_speaker(speakers: SpeakerIndex, index: int, rng: np.random.Generator) -> int | None:
     same = speakers.of(index)[:1]  # Empty for a speaker who is silent throughout.
     if len(speakers) == len(same):
         return None

@@ -8,7 +8,7 @@ from jaxtyping import Bool
 from unistream_jax.audio.resample import resample
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.errors import import_extra
-from unistream_jax.judges.choice import SpeakerJudge
+from unistream_jax.torch_models.choice import SpeakerJudge
 
 _RATE = 16_000
 _PESQ_SECONDS = 15  # Its C code overruns a buffer on minutes of speech, and ends the process.

@@ -25,11 +25,11 @@ from unistream_jax.evaluation.result_folder import claim
 from unistream_jax.evaluation.scored_split import left_out
 from unistream_jax.evaluation.tts_cases import Case, fingerprints_of
 from unistream_jax.evaluation.tts_outputs import given_outputs, spoken_outputs
-from unistream_jax.judges.whisper import Whisper
 from unistream_jax.progress import tracked
-from unistream_jax.streaming.model import StreamingModel
-from unistream_jax.streaming.pool import slots_for
-from unistream_jax.streaming.speaking import Speaking
+from unistream_jax.serving.pool import slots_for
+from unistream_jax.serving.tts import TtsModel
+from unistream_jax.torch_models.whisper import Whisper
+from unistream_jax.unistream.session import StreamingModel
 
 _RUN_ON_WORDS, _JUDGED_AT_ONCE = 3, 16
 _WORST = {"similarity": 0.0, "utmos": 1.0}  # What a missing output scores.
@@ -52,7 +52,7 @@ class OwnEars:
 
 
 def evaluate_tts(
-    model: Speaking | Path,
+    model: TtsModel | Path,
     cases: Sequence[Case],
     panel: Panel,
     protocol: str = "seed-tts",

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from unistream_jax.audio.files import read_audio
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
-from unistream_jax.corpora.seed_tts import Line, read_seed_list
-from unistream_jax.corpora.utterance import Word, language_tag
+from unistream_jax.corpus.readers.seed_tts import Line, read_seed_list
 from unistream_jax.data.shards import Split
+from unistream_jax.data.utterance import Word, language_tag
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation.fingerprints import audio_checksum
 from unistream_jax.evaluation.journal import digest
 from unistream_jax.evaluation.selection import choose_prompts, chosen, transcribed
-from unistream_jax.streaming.speaking import Order
-from unistream_jax.streaming.voice import MAX_SECONDS
+from unistream_jax.serving.arguments import MAX_SECONDS
+from unistream_jax.serving.tts import TtsRequest
 from unistream_jax.text.casing import normal_case
 from unistream_jax.text.languages import guess_language, script_language
 
@@ -37,9 +37,9 @@ class Case:
     recording: Audio | None = None  # Of the same text.
     words: Sequence[Word] = ()  # In the recording.
 
-    def order(self) -> Order:
+    def order(self) -> TtsRequest:
         voice = (self.voice(), SAMPLE_RATE) if self.voice else None
-        return Order(self.text, voice, self.language or None)
+        return TtsRequest(self.text, voice, self.language or None)
 
 
 def fingerprints_of(cases: Sequence[Case]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from unistream_jax.evaluation.own_audio import is_own_audio, write_own_audio
 from unistream_jax.evaluation.tts_cases import Case
 from unistream_jax.folders import not_ours
 from unistream_jax.locations import scratch_folder
-from unistream_jax.streaming.speaking import Speaking
+from unistream_jax.serving.tts import TtsModel
 
 
 def given_outputs(outputs: Path, cases: Sequence[Case]) -> list[Path | None]:
@@ -41,7 +41,7 @@ def given_outputs(outputs: Path, cases: Sequence[Case]) -> list[Path | None]:
 
 
 def spoken_outputs(
-    model: Speaking, cases: Sequence[Case], seed: int, slots: int, folder: Path | None, inputs: str
+    model: TtsModel, cases: Sequence[Case], seed: int, slots: int, folder: Path | None, inputs: str
 ) -> tuple[dict[str, dict[str, Any]], list[Path | None]]:
     """What went wrong with each case, if anything; and its file, unless it was refused."""
     audio = (folder or scratch_folder()) / "audio"

@@ -16,7 +16,7 @@ _GUESS_WEIGHT = 1e-6
 
 
 @dataclass(frozen=True)
-class Trust:
+class TimingErrorModel:
     """A source's bias, and its mean error without that: in seconds, at starts and at ends."""
 
     error: tuple[float, float] = (0.03, 0.03)
@@ -31,7 +31,7 @@ class Trust:
         return cls(*(tuple(np.round(x, 4).tolist()) for x in (error, bias)))
 
 
-def merge(timings: Sequence[Timing], trusts: Sequence[Trust], seconds: float) -> Timing:
+def merge(timings: Sequence[Timing], trusts: Sequence[TimingErrorModel], seconds: float) -> Timing:
     """Weights are 1 / error². A time far from the weighted median does not count."""
     times = np.stack([t.times - trust.bias for t, trust in zip(timings, trusts, strict=True)])
     guessed = np.stack([timing.guessed for timing in timings])

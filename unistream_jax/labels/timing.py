@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float
 
-from unistream_jax.corpora.utterance import Word
+from unistream_jax.data.utterance import Word
 from unistream_jax.text.words import word_key
 
 

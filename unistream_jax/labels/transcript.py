@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from unistream_jax.corpora.utterance import Word
+from unistream_jax.data.utterance import Word
 from unistream_jax.text.casing import normal_case
 from unistream_jax.text.languages import guess_language
 from unistream_jax.text.non_speech import without_tags

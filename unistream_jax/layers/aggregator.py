@@ -6,9 +6,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from unistream_jax.layers.attention import Visibility
+from unistream_jax.layers.attention import AttentionMask
 from unistream_jax.layers.dense import Linear
-from unistream_jax.layers.parameters import parameter
+from unistream_jax.layers.network import parameter
 from unistream_jax.layers.transformer import Transformer, TransformerConfig
 from unistream_jax.schema import require_positive
 
@@ -46,7 +46,7 @@ class Aggregator(nn.Module):
         queries = parameter(self, "queries", nn.initializers.normal(0.1), (config.queries, width))
         x = jnp.concatenate([jnp.tile(queries.astype(x.dtype), (batch, 1, 1)), x], axis=1)
         seen = jnp.pad(counts[..., 0] > 0, ((0, 0), (config.queries, 0)), constant_values=True)
-        view = Visibility(seen[:, None], jnp.zeros(seen.shape, jnp.int32), None, None)
+        view = AttentionMask(seen[:, None], jnp.zeros(seen.shape, jnp.int32), None, None)
         gathered = Transformer(config.transformer, name="transformer")(x, view)[:, : config.queries]
         vector = Linear(config.features, bias=True, name="head")(gathered.reshape(batch, -1))
         return nn.leaky_relu(vector.astype(jnp.float32), 0.1)

@@ -14,7 +14,7 @@ from unistream_jax.layers.fused_attention import choose_kernel, fused_attend
 _RADIANS = 2 * math.pi / 2**32
 
 
-class Visibility(NamedTuple):
+class AttentionMask(NamedTuple):
     """What each query sees.
 
     A query sees its sequence's prefix (the task token and the voice prompt) and its last `window`
@@ -37,10 +37,10 @@ def _visibility(
     prefix_keys: Bool[Array, "batch keys"],
     present: Bool[Array, "batch queries_or_1 keys"],
     window: int,
-) -> Visibility:
+) -> AttentionMask:
     distance = queries[:, :, None] - keys[:, None, :]
     mask = present & (distance >= 0) & (prefix_keys[:, None, :] | (distance < window))
-    return Visibility(mask, queries, jnp.minimum(queries, prefix + window), prefix_keys)
+    return AttentionMask(mask, queries, jnp.minimum(queries, prefix + window), prefix_keys)
 
 
 def packed_visibility(
@@ -48,7 +48,7 @@ def packed_visibility(
     segments: Int[Array, "batch length"],
     prefix: Int[Array, "batch length"],
     window: int,
-) -> Visibility:
+) -> AttentionMask:
     """For rows that hold several sequences, told apart by `segments`."""
     same = segments[:, :, None] == segments[:, None, :]
     view = _visibility(positions, positions, prefix, positions < prefix, same, window)
@@ -61,8 +61,8 @@ def packed_visibility(
 class KVCache(NamedTuple):
     """Bounded: the prefix keeps the first slots, and later positions share the rest as a ring."""
 
-    keys: Float[Array, "layers batch kv_heads slots depth"]
-    values: Float[Array, "layers batch kv_heads slots depth"]
+    keys: Float[Array, "layers batch kv_heads slots head_dim"]
+    values: Float[Array, "layers batch kv_heads slots head_dim"]
     stored: Int[Array, "batch slots"]  # The position in each slot, or -1.
     length: Int[Array, " batch"]
     prefix: Int[Array, " batch"]
@@ -70,7 +70,7 @@ class KVCache(NamedTuple):
 
 def reserve(
     cache: KVCache, counts: Int[Array, " batch"], width: int, window: int
-) -> tuple[KVCache, Int[Array, "batch width"], Visibility]:
+) -> tuple[KVCache, Int[Array, "batch width"], AttentionMask]:
     """Gives slots to each row's first `counts` of `width` inputs; the others get none."""
     size = cache.stored.shape[1]
     prefix = cache.prefix[:, None]
@@ -98,29 +98,29 @@ class Rotation(NamedTuple):
         return cls(jnp.cos(angles), jnp.sin(angles))
 
     def __call__(
-        self, x: Float[Array, "batch heads length depth"]
-    ) -> Float[Array, "batch heads length depth"]:
+        self, x: Float[Array, "batch heads length head_dim"]
+    ) -> Float[Array, "batch heads length head_dim"]:
         a, b = jnp.split(x, 2, axis=-1)
         turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
         return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
 def attend(
-    queries: Float[Array, "batch heads queries depth"],
-    prefix_queries: Float[Array, "batch heads queries depth"] | None,
-    keys: Float[Array, "batch kv_heads keys depth"],
-    values: Float[Array, "batch kv_heads keys depth"],
-    view: Visibility,
+    queries: Float[Array, "batch heads queries head_dim"],
+    prefix_queries: Float[Array, "batch heads queries head_dim"] | None,
+    keys: Float[Array, "batch kv_heads keys head_dim"],
+    values: Float[Array, "batch kv_heads keys head_dim"],
+    view: AttentionMask,
     kernel: AttentionKernel = "xla",
-) -> Float[Array, "batch heads queries depth"]:
+) -> Float[Array, "batch heads queries head_dim"]:
     """`prefix_queries` are the queries rotated to `view.capped_positions`."""
     if view.packing and (kernel := choose_kernel(kernel, queries, view.packing.windowed)) != "xla":
         rotated = [queries] if prefix_queries is None else [queries, prefix_queries]
         return fused_attend(kernel, rotated, keys, values, view.packing)
-    batch, _, length, depth = queries.shape
+    batch, _, length, head_dim = queries.shape
 
     def score(q: Array) -> Array:
-        grouped = (q * depth**-0.5).reshape(batch, keys.shape[1], -1, depth)
+        grouped = (q * head_dim**-0.5).reshape(batch, keys.shape[1], -1, head_dim)
         return jnp.einsum("bhqd,bhkd->bhqk", grouped, keys, preferred_element_type=jnp.float32)
 
     scores = score(queries)

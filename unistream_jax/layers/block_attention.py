@@ -25,7 +25,7 @@ from unistream_jax.layers.flash_attention import (
 
 BLOCK = 128
 # Rows are laid end to end. The queries that share a key head are stacked within their block.
-Blocks = Float[Array, "blocks kv_heads positions depth"]
+Blocks = Float[Array, "blocks kv_heads positions head_dim"]
 
 
 class _Part(NamedTuple):
@@ -37,21 +37,23 @@ class _Part(NamedTuple):
 
 
 def block_attend(queries: Sequence[Heads], keys: Heads, values: Heads, packing: Packing) -> Heads:
-    batch, heads, length, depth = queries[0].shape
+    batch, heads, length, head_dim = queries[0].shape
     per_row, kv_heads = length // BLOCK, keys.shape[1]
 
     def blocked(x: Heads) -> Blocks:
-        x = x.astype(jnp.float32).reshape(batch, kv_heads, -1, per_row, BLOCK, depth)
-        return x.transpose(0, 3, 1, 2, 4, 5).reshape(batch * per_row, kv_heads, -1, depth)
+        x = x.astype(jnp.float32).reshape(batch, kv_heads, -1, per_row, BLOCK, head_dim)
+        return x.transpose(0, 3, 1, 2, 4, 5).reshape(batch * per_row, kv_heads, -1, head_dim)
 
     def part(q: Heads, seen: KeyRange) -> _Part:
         seen = KeyRange(*((x + length * jnp.arange(batch)[:, None]).ravel() for x in seen))
         stacked = (jnp.tile(x.reshape(-1, BLOCK), heads // kv_heads) for x in seen)
-        return _Part(blocked(q) * depth**-0.5, KeyRange(*stacked), seen.in_blocks(BLOCK))
+        return _Part(blocked(q) * head_dim**-0.5, KeyRange(*stacked), seen.in_blocks(BLOCK))
 
     parts = list(map(part, queries, packing.key_ranges()))
     result = _attend(parts, blocked(keys), blocked(values))
-    result = result.reshape(batch, per_row, kv_heads, -1, BLOCK, depth).transpose(0, 2, 3, 1, 4, 5)
+    result = result.reshape(batch, per_row, kv_heads, -1, BLOCK, head_dim).transpose(
+        0, 2, 3, 1, 4, 5
+    )
     return result.reshape(queries[0].shape).astype(values.dtype)
 
 

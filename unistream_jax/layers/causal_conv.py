@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from unistream_jax.layers.dense import Linear
+from unistream_jax.layers.network import parameter
 from unistream_jax.layers.norm import RMSNorm
-from unistream_jax.layers.parameters import parameter
 
 STREAM = "stream"
 # For layers that look both ways: the frames that are no padding. None means all.

@@ -1,15 +1,17 @@
-"""Linear layers that compute in their input's type."""
+"""Dense layers, and the sinusoidal embedding of a flow's time."""
 
 from collections.abc import Mapping, Sequence
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from unistream_jax.layers.execution import GATED
-from unistream_jax.layers.parameters import parameter
-from unistream_jax.layers.served import times_rows
+from unistream_jax.layers.network import parameter
+from unistream_jax.layers.quantization import times_rows
 from unistream_jax.layers.sharding import gathered, shard_rows
 
 _FAN_IN_UNIFORM = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
@@ -68,3 +70,13 @@ class SwiGLU(nn.Module):
         sizes = {"gate_proj": self.hidden, "up_proj": self.hidden}
         gate, up = (checkpoint_name(y, GATED) for y in projections(self, x, sizes, "gate_up_proj"))
         return Linear(x.shape[-1], zero=self.zero, name="down_proj")(nn.silu(gate) * up)
+
+
+# Mean flow differentiates by time, and the usual features of 1000 t would swamp its target.
+FASTEST_RADIANS = 16.0
+
+
+def time_features(t: Float[Array, "*batch 1"], count: int) -> Float[Array, "*batch count"]:
+    """All are 0 at t = 0, so an interval's embedding vanishes where r = t."""
+    angles = t * np.geomspace(0.5, FASTEST_RADIANS, count // 2, dtype=np.float32)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles) - 1], axis=-1)

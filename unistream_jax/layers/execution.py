@@ -1,10 +1,14 @@
-"""How a transformer is computed. No choice here changes its result beyond rounding."""
+"""How a network is computed: its precision, rematerialisation and attention kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 Remat = Literal["auto", "none", "matmuls", "attention", "full"]
 AttentionKernel = Literal["auto", "xla", "blocks", "triton", "cudnn", "splash"]
@@ -40,3 +44,21 @@ def target_platform() -> str:
     """`cpu`, `gpu` or `tpu`: that of the mesh that is being traced for, or else this machine's."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device.platform if device else jax.default_backend()
+
+
+def native_precision(platform: str) -> Literal["float32", "bfloat16"]:
+    return "float32" if platform == "cpu" else "bfloat16"
+
+
+def compute_dtype(precision: str = "auto") -> jnp.dtype:
+    return jnp.dtype(native_precision(jax.default_backend()) if precision == "auto" else precision)
+
+
+def cast_for_inference(params: PyTree, dtype: DTypeLike) -> PyTree:
+    """Matrices in the compute type, for a model that no longer trains. The rest is fp32."""
+    return jax.tree.map(lambda x: x.astype(dtype if x.ndim > 1 else jnp.float32), params)
+
+
+def on_device(params: PyTree) -> PyTree:
+    """One array at a time, so that the host never holds all of those that are read lazily."""
+    return jax.tree.map(lambda x: jax.device_put(np.asarray(x)).block_until_ready(), params)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-Heads = Float[Array, "batch heads length depth"]
+Heads = Float[Array, "batch heads length head_dim"]
 Scores = Float[Array, "*heads queries keys"]
 Column = Float[Array, "*heads queries 1"]
 MASKED = -1e30
@@ -74,7 +74,7 @@ class Packing:
 class Softmax(NamedTuple):
     """A weighted sum of values, and the sum of its weights, both relative to the peak score."""
 
-    result: Float[Array, "*heads queries depth"]
+    result: Float[Array, "*heads queries head_dim"]
     total: Column
     peak: Column
 
@@ -83,13 +83,13 @@ class Softmax(NamedTuple):
         nothing = jnp.zeros((*shape[:-1], 1))
         return cls(jnp.zeros(shape), nothing, nothing + MASKED)
 
-    def add(self, scores: Scores, values: Float[Array, "*heads keys depth"]) -> "Softmax":
+    def add(self, scores: Scores, values: Float[Array, "*heads keys head_dim"]) -> "Softmax":
         peak = jnp.maximum(self.peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
         total = decay * self.total + weights.sum(axis=-1, keepdims=True)
         return Softmax(decay * self.result + product(weights, values), total, peak)
 
-    def finish(self) -> tuple[Float[Array, "*heads queries depth"], Column]:
+    def finish(self) -> tuple[Float[Array, "*heads queries head_dim"], Column]:
         """The attention's result, and the log of each query's softmax denominator."""
         return self.result / self.total, self.peak + jnp.log(self.total)
 
@@ -101,8 +101,8 @@ def product(a: Float[Array, "*heads m k"], b: Float[Array, "*heads k n"]) -> Arr
 
 
 def masked_scores(
-    queries: Float[Array, "*heads queries depth"],
-    keys: Float[Array, "*heads keys depth"],
+    queries: Float[Array, "*heads queries head_dim"],
+    keys: Float[Array, "*heads keys head_dim"],
     seen: KeyRange,
     block: Int[Array, ""],
 ) -> Scores:
@@ -114,8 +114,8 @@ def masked_scores(
 
 def weights_and_gradients(
     scores: Scores,
-    values: Float[Array, "*heads keys depth"],
-    d_result: Float[Array, "*heads queries depth"],
+    values: Float[Array, "*heads keys head_dim"],
+    d_result: Float[Array, "*heads queries head_dim"],
     log_total: Column,
     mean_effect: Column,
 ) -> tuple[Scores, Scores]:

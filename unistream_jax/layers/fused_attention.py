@@ -33,11 +33,11 @@ def native_kernels(platform: str) -> tuple[AttentionKernel, ...]:
 
 
 def unmet_needs(kernel: AttentionKernel, queries: Heads, windowed: bool) -> list[str]:
-    _, _, length, depth = queries.shape
+    _, _, length, head_dim = queries.shape
     needs = {
         "rows no longer than the layout's window": kernel != "cudnn" or not windowed,
         "a row length that is a multiple of 128": length % 128 == 0,
-        "a head size of 64 or 128": kernel == "blocks" or depth in (64, 128),
+        "a head size of 64 or 128": kernel == "blocks" or head_dim in (64, 128),
         "bfloat16": kernel not in _KERNELS["gpu"] or queries.dtype == jnp.bfloat16,
         "a JAX release before 0.12": kernel != "triton"
         or importlib.util.find_spec("jax.experimental.pallas.triton"),
@@ -93,7 +93,7 @@ def _splash(queries: Sequence[Heads], keys: Heads, values: Heads, packing: Packi
     """
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import.
 
-    _, heads, length, depth = queries[0].shape
+    _, heads, length, head_dim = queries[0].shape
     mask: Any = splash.CausalMask((length, length))
     segments = key_segments = packing.segments
     if packing.windowed:
@@ -110,5 +110,5 @@ def _splash(queries: Sequence[Heads], keys: Heads, values: Heads, packing: Packi
         block_sizes=splash.BlockSizes(**sizes, use_fused_bwd_kernel=True),
         residual_checkpoint_name=ATTENDED,
     )
-    scaled = jnp.concatenate(queries, axis=-1) * depth**-0.5
+    scaled = jnp.concatenate(queries, axis=-1) * head_dim**-0.5
     return jax.vmap(kernel)(scaled, keys, values, splash.SegmentIds(segments, key_segments))

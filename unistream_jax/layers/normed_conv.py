@@ -1,4 +1,4 @@
-"""Convolutions with normalised weights, for waveform networks and their discriminators."""
+"""Convolutions with weight or spectral normalisation."""
 
 import math
 
@@ -9,9 +9,85 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, PyTree
 
 from unistream_jax.layers.causal_conv import Present, with_context
-from unistream_jax.layers.convolve import convolve, spread
-from unistream_jax.layers.parameters import parameter
-from unistream_jax.layers.sharding import gathered, shard_rows
+from unistream_jax.layers.execution import target_platform
+from unistream_jax.layers.network import parameter
+from unistream_jax.layers.sharding import gathered, on_own_rows, shard_rows
+
+_FEW_CHANNELS = 64
+_FEW_OUTPUTS = 8  # They fill at most half of a vector register.
+
+
+def convolve(
+    x: Float[Array, "batch *axes inputs"],
+    kernel: Float[Array, "*taps group_inputs outputs"],
+    stride: int = 1,
+    dilation: int = 1,
+) -> Float[Array, "batch *shorter outputs"]:
+    """Over one or two axes. `stride` is along the last of them, and `dilation` along the first."""
+    groups = x.shape[-1] // kernel.shape[-2]
+    if target_platform() == "cpu":
+        if groups > 1:  # XLA's own grouped gradient is 25 times slower there.
+            parts = zip(jnp.split(x, groups, -1), jnp.split(kernel, groups, -1), strict=True)
+            return jnp.concatenate([convolve(*part, stride, dilation) for part in parts], axis=-1)
+        dense = dilation == 1 or x.ndim == 4  # Along the last axis.
+        if dense and stride > 1 and x.shape[-1] <= _FEW_CHANNELS:
+            (x, kernel), stride = _strides_as_channels(x, kernel, stride), 1
+        if dense and stride == 1 and kernel.shape[-1] <= _FEW_OUTPUTS:
+            return _steps_as_outputs(x, kernel, dilation)
+    if groups > 1:  # For the kernel's gradient, XLA would gather the whole batch.
+        return on_own_rows(lambda x, kernel: _plain(x, kernel, stride, dilation), x, kernel)
+    return _plain(x, kernel, stride, dilation)
+
+
+def _plain(x: Array, kernel: Array, stride: int, dilation: int) -> Array:
+    axes = "HW"[: x.ndim - 2]
+    return jax.lax.conv_general_dilated(
+        x,
+        kernel,
+        (1,) * (len(axes) - 1) + (stride,),
+        "VALID",
+        rhs_dilation=(dilation,) + (1,) * (len(axes) - 1),
+        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        feature_group_count=x.shape[-1] // kernel.shape[-2],
+    )
+
+
+def _steps_as_outputs(x: Array, kernel: Array, dilation: int) -> Array:
+    """Computes several steps at once, with shifted copies of the kernel side by side."""
+    taps, _, outputs = kernel.shape[-3:]
+    steps, length = 4 if taps >= 7 else 2, x.shape[-2] - taps + 1
+    lead = [(0, 0)] * (kernel.ndim - 3)
+    copies = [jnp.pad(kernel, [*lead, (i, steps - 1 - i), (0, 0), (0, 0)]) for i in range(steps)]
+    x = jnp.pad(x, [*lead, (0, 0), (0, -length % steps), (0, 0)])
+    y = _plain(*_strides_as_channels(x, jnp.concatenate(copies, -1), steps), 1, dilation)
+    return y.reshape(*y.shape[:-2], -1, outputs)[..., :length, :]
+
+
+def _strides_as_channels(x: Array, kernel: Array, stride: int) -> tuple[Array, Array]:
+    """Operands that give the same result with a stride of 1."""
+    taps = kernel.shape[-3]
+    spans = -(-taps // stride)
+    length = ((x.shape[-2] - taps) // stride + spans) * stride
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, stride), (0, 0)])[..., :length, :]
+    kernel = jnp.pad(kernel, [(0, 0)] * (x.ndim - 3) + [(0, -taps % stride), (0, 0), (0, 0)])
+    return (
+        x.reshape(*x.shape[:-2], -1, stride * x.shape[-1]),
+        kernel.reshape(*kernel.shape[:-3], spans, -1, kernel.shape[-1]),
+    )
+
+
+def spread(
+    x: Float[Array, "batch time inputs"], kernel: Float[Array, "taps inputs outputs"], stride: int
+) -> Float[Array, "batch longer outputs"]:
+    """A transposed convolution, as one product and an overlap-add. It ends on a whole stride."""
+    taps, _, outputs = kernel.shape
+    spans = -(-taps // stride)
+    products = x @ kernel.swapaxes(0, 1).reshape(x.shape[-1], -1)
+    products = jnp.pad(products, ((0, 0), (0, 0), (0, -taps % stride * outputs)))
+    parts = enumerate(jnp.split(products, spans, axis=-1))
+    shifted = [jnp.pad(part, ((0, 0), (i, spans - 1 - i), (0, 0))) for i, part in parts]
+    return sum(shifted[1:], shifted[0]).reshape(len(x), -1, outputs)
+
 
 SINGULAR = "singular_vector"  # No gradient trains it; `refreshed_singular_vectors` does.
 

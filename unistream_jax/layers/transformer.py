@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from unistream_jax.errors import UserError
-from unistream_jax.layers.attention import KVCache, Rotation, Visibility, attend, reserve
+from unistream_jax.layers.attention import AttentionMask, KVCache, Rotation, attend, reserve
 from unistream_jax.layers.dense import Linear, SwiGLU, projections
 from unistream_jax.layers.execution import (
     ATTENDED,
@@ -61,11 +61,11 @@ class TransformerConfig:
             raise UserError("width must be a multiple of 2 x heads, and heads one of kv_heads")
 
     @property
-    def depth(self) -> int:
+    def head_dim(self) -> int:
         return self.width // self.heads
 
     def rope_frequencies(self) -> Float[Array, " half"]:
-        frequencies = self.rope_base ** (-jnp.arange(0, self.depth, 2) / self.depth)
+        frequencies = self.rope_base ** (-jnp.arange(0, self.head_dim, 2) / self.head_dim)
         return self.rope_scaling(frequencies) if self.rope_scaling else frequencies
 
 
@@ -73,7 +73,7 @@ def empty_cache(
     config: TransformerConfig, prefix: Int[Array, " batch"], slots: int, dtype: DTypeLike
 ) -> KVCache:
     """`slots` must cover the longest prefix, the window and the widest single input."""
-    shape = (config.layers, len(prefix), config.kv_heads, slots, config.depth)
+    shape = (config.layers, len(prefix), config.kv_heads, slots, config.head_dim)
     stored = jnp.full((len(prefix), slots), -1)
     keys, values = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
     return KVCache(keys, values, stored, jnp.zeros_like(prefix), prefix)
@@ -85,7 +85,7 @@ def _join(batches: Sequence[Float[Array, "_rows _length width"]]) -> Float[Array
     return jnp.concatenate([x.reshape(groups, -1, x.shape[-1]) for x in batches], axis=1)
 
 
-def _split(joined: Float[Array, "_ _ width"], views: Sequence[Visibility]) -> list[Array]:
+def _split(joined: Float[Array, "_ _ width"], views: Sequence[AttentionMask]) -> list[Array]:
     shapes = [view.positions.shape for view in views]
     parts = jax.lax.split(joined, [math.prod(shape) // len(joined) for shape in shapes], axis=1)
     return [part.reshape(*shape, -1) for part, shape in zip(parts, shapes, strict=True)]
@@ -94,7 +94,7 @@ def _split(joined: Float[Array, "_ _ width"], views: Sequence[Visibility]) -> li
 class _Geometry(NamedTuple):
     """What all layers share about one batch."""
 
-    view: Visibility
+    view: AttentionMask
     rotation: Rotation
     capped_rotation: Rotation | None
     slots: Int[Array, "batch length"] | None
@@ -116,11 +116,11 @@ class DecoderBlock(nn.Module):
         x = shard_rows(x)
         normed = RMSNorm(config.norm_eps, name="input_layernorm")(x)
 
-        def by_head(projected: Array) -> list[Float[Array, "batch heads length depth"]]:
+        def by_head(projected: Array) -> list[Float[Array, "batch heads length head_dim"]]:
             parts = _split(checkpoint_name(projected, PROJECTED), [b.view for b in batches])
-            return [p.reshape(*p.shape[:2], -1, config.depth).swapaxes(1, 2) for p in parts]
+            return [p.reshape(*p.shape[:2], -1, config.head_dim).swapaxes(1, 2) for p in parts]
 
-        narrow, results = config.kv_heads * config.depth, []
+        narrow, results = config.kv_heads * config.head_dim, []
         sizes = {"q_proj": config.width, "k_proj": narrow, "v_proj": narrow}
         projected = projections(self, normed, sizes, "qkv_proj", config.qkv_bias)
         for batch, queries, keys, values in zip(batches, *map(by_head, projected), strict=True):
@@ -141,9 +141,8 @@ class DecoderBlock(nn.Module):
         normed = RMSNorm(config.norm_eps, name="post_attention_layernorm")(x)
         x += SwiGLU(config.hidden, zero=True, name="mlp")(normed)
         if not self.is_initializing():
-            self.sow(
-                "states", "output", x
-            )  # Kept only where a probe makes that collection mutable.
+            # It is kept only where that collection is mutable, and replaces an earlier call's.
+            self.sow("states", "output", x, init_fn=tuple, reduce_fn=lambda _, new: (new,))
         return (x, cache), None
 
 
@@ -174,9 +173,9 @@ class Transformer(nn.Module):
         self.norm = RMSNorm(config.norm_eps)
 
     def _run(
-        self, x: Array, views: Sequence[Visibility], cache: KVCache | None, slots: Array | None
+        self, x: Array, views: Sequence[AttentionMask], cache: KVCache | None, slots: Array | None
     ) -> tuple[Array, Any]:
-        def geometry(view: Visibility) -> _Geometry:
+        def geometry(view: AttentionMask) -> _Geometry:
             frequencies, capped = self.config.rope_frequencies(), view.capped_positions
             capped_rotation = None if capped is None else Rotation.at(capped, frequencies)
             return _Geometry(view, Rotation.at(view.positions, frequencies), capped_rotation, slots)
@@ -189,15 +188,28 @@ class Transformer(nn.Module):
         return self.norm(x), cache
 
     def __call__(
-        self, x: Float[Array, "batch length width"], view: Visibility
+        self, x: Float[Array, "batch length width"], view: AttentionMask
     ) -> Float[Array, "batch length width"]:
         return self._run(x, [view], None, None)[0]
 
     def together(
-        self, batches: Sequence[Float[Array, "_batch _length width"]], views: Sequence[Visibility]
+        self,
+        batches: Sequence[Float[Array, "_batch _length width"]],
+        views: Sequence[AttentionMask],
     ) -> list[Float[Array, "_batch _length width"]]:
         """Several batches in one pass, which gathers each weight and sums its gradient once."""
         return _split(self._run(_join(batches), views, None, None)[0], views)
+
+    def layer_outputs(
+        self, masks: Sequence[AttentionMask]
+    ) -> list[list[Float[Array, "_batch _length width"]]]:
+        """Returns each layer's output for each batch of the latest call, before the final norm.
+
+        The model must have been bound with `record=True`.
+        """
+        found = [layer.get_variable("states", "output")[0] for layer in self.layer]
+        outputs = found or list(self.layers.get_variable("states", "output")[0])
+        return [list(each) for each in zip(*(_split(x, masks) for x in outputs), strict=True)]
 
     def extend(
         self,

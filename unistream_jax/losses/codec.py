@@ -41,8 +41,8 @@ def speaker_contrast(
     others = ~jnp.eye(len(speakers), dtype=bool)
     same = (speakers[:, None] == speakers) & others
     scores = jnp.where(others, unit(vectors) @ unit(vectors).T / temperature, -1e9)
-    surprise = jnp.where(same, -jax.nn.log_softmax(scores), 0)
-    return masked_term(surprise.sum(axis=1) / jnp.maximum(same.sum(axis=1), 1), same.any(axis=1))
+    nll = jnp.where(same, -jax.nn.log_softmax(scores), 0)
+    return masked_term(nll.sum(axis=1) / jnp.maximum(same.sum(axis=1), 1), same.any(axis=1))
 
 
 def swap_partners(

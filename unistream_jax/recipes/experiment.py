@@ -5,22 +5,62 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from jaxtyping import PyTree
 
-from unistream_jax.data.rejections import Demand, Sample
+from unistream_jax.data.rejections import DataRequirement, Sample
 from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import UserError
 from unistream_jax.folders import FolderFormat
 from unistream_jax.locations import locate
-from unistream_jax.recipes.batch_scaling import BatchScaling, scaled_training
 from unistream_jax.schema import require_positive, require_range
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.train.mesh import Devices, check_rows, mesh_shape, rows_unit
 from unistream_jax.train.trainer import Trainer
 from unistream_jax.weights.model_folder import ModelFolder
+
+BatchScaling = Literal["sqrt", "steps"]
+"""`sqrt` is the rule of `scaled_training`. `steps` divides the steps and changes nothing else."""
+
+_LONGEST_WARMUP_SHARE = 0.1
+_MOST_WEIGHT_DECAY = 0.9  # What `Training` accepts.
+_FEWEST_REPORTS = 10
+
+
+def scaled_training(
+    training: Training, multiple: int, rule: BatchScaling, adversarial: bool
+) -> Training:
+    """The schedule for `multiple` times the rows.
+
+    It sees the same data in fewer steps, and its learning rate grows with the square root of
+    `multiple` (Malladi et al. 2022, arXiv:2205.10287). A GAN's schedule stays as it is: its two
+    networks need their turns, and a higher rate can upset their balance.
+    """
+    if multiple == 1 or (adversarial and rule == "sqrt"):
+        return training
+    steps = math.ceil(training.steps / multiple)
+    stop_after = training.stop_after and math.ceil(training.stop_after / multiple)
+    shorter = replace(training, steps=steps, stop_after=stop_after)
+    if rule == "steps":
+        return shorter
+
+    def interval(every: int) -> int:
+        """A step on more devices takes about as long, so only a short run needs more reports."""
+        return min(every, max(math.ceil(every / multiple), steps // _FEWEST_REPORTS))
+
+    root, share = math.sqrt(multiple), training.warmup_share
+    return replace(
+        shorter,
+        learning_rate=training.learning_rate * root,
+        # The decay of a whole run is the sum of rate times `weight_decay` over its steps.
+        weight_decay=min(training.weight_decay * root, _MOST_WEIGHT_DECAY),
+        # The optimiser's averages settle in steps, however large the batch is.
+        warmup_share=max(share, min(share * multiple, _LONGEST_WARMUP_SHARE)),
+        log_every=interval(training.log_every),
+        validate_every=interval(training.validate_every),
+    )
 
 
 class NotMadeYet(UserError):
@@ -55,7 +95,10 @@ class Stage(abc.ABC):
     def check(self, run: "Run") -> None:  # noqa: B027
         """Refuses settings that `run` would fail on or ignore. Earlier stages may not have run."""
 
-    def demands(self, run: "Run") -> list[Demand]:
+    def check_import(self, run: "Run", name: str, model: ModelFolder) -> None:  # noqa: B027
+        """Refuses the model that the stage `name` is importing, before any work builds on it."""
+
+    def data_requirements(self, run: "Run") -> list[DataRequirement]:
         """What it asks of its data. Earlier stages may not have run."""
         return []
 
@@ -63,7 +106,7 @@ class Stage(abc.ABC):
     def run(self, run: "Run") -> None:
         """Writes the output whole or not at all. May be called again after an interruption."""
 
-    def outline(self, run: "Run") -> ModelFolder:
+    def abstract_model(self, run: "Run") -> ModelFolder:
         """The model that `run` would write, without weights or data."""
         raise NotMadeYet(f"the stage '{self.name}' makes no model that can be known beforehand")
 
@@ -93,7 +136,7 @@ class TrainingStage(Stage):
         """This stage with every part of its batch `factor` times as large."""
 
     @abc.abstractmethod
-    def rehearsal(self, run: "Run", devices: Devices) -> tuple[Trainer, PyTree]:
+    def dry_run(self, run: "Run", devices: Devices) -> tuple[Trainer, PyTree]:
         """This stage's trainer and a typical batch, from outlines alone."""
 
     def enlarged(self, multiple: int, rule: BatchScaling) -> Self:
@@ -221,6 +264,7 @@ class Run:
 
     experiment: Experiment
     workdir: Path
+    uses_hub: ClassVar[bool] = True  # Whether a stage may ask a hub for a model's architecture.
 
     def folder(self, stage: str) -> Path:
         return self.workdir / stage
@@ -275,6 +319,10 @@ class Run:
         """None where a run is only rehearsed, or the data is still to be made."""
         return self.data(stage)
 
+    def known_output(self, stage: str) -> Path | None:
+        """Returns a stage's output, or None if it is still to be made."""
+        return self.output(stage)
+
     def sample(self, stage: str) -> Sample:
         """Of the utterances that a stage stores or trains on."""
         if isinstance(found := self.experiment[stage], DataStage):
@@ -289,13 +337,17 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Rehearsal(Run):
+class DryRun(Run):
     """A run in which nothing has been made: each stage's model is its outline."""
 
     workdir: Path = Path()
+    uses_hub = False
+
+    def known_output(self, stage: str) -> Path | None:
+        return None
 
     def model(self, stage: str) -> ModelFolder:
-        return self.experiment[stage].outline(self)
+        return self.experiment[stage].abstract_model(self)
 
     def known_data(self, stage: DataStage) -> DataSet | None:
         return None

@@ -3,20 +3,21 @@
 from dataclasses import dataclass, replace
 
 from unistream_jax.errors import UserError
-from unistream_jax.models.flashtts.sampling import TokenSampling
-from unistream_jax.models.speech_tokenizers.spectral import SpectralConfig
 from unistream_jax.recipes.experiment import Run, Stage
 from unistream_jax.weights.model_folder import FORMAT, ModelFolder
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportStage(Stage):
-    """The stage `model`'s networks, with those of the stages in `parts`, such as a vocoder."""
+    """Publishes the stage `model`'s networks, with those of the stages in `parts`, such as a vocoder.
+
+    Each system has a subclass, which names the folder after it.
+    """
 
     name: str = "export"
-    model: str = "unified"
+    model: str
     parts: tuple[str, ...] | None = None
-    output = "unistream"
+    output = "model"
     output_format = FORMAT
 
     @property
@@ -26,13 +27,9 @@ class ExportStage(Stage):
     def assemble(self, run: Run) -> ModelFolder:
         whole = run.model(self.model)
         for part in map(run.model, self.parts or ()):
-            config = replace(whole.config, **part.config.networks)
-            whole = replace(whole, config=config, params=whole.params | part.params)
-        config = whole.config
-        on_mel = isinstance(config.speech_tokenizer, SpectralConfig) or (
-            config.cyclecodec and config.cyclecodec.on_mel
-        )
-        if config.vocoder and not (on_mel or config.flashtts):
+            whole = replace(whole.with_parts(**part.networks), params=whole.params | part.params)
+        on_mel = any(getattr(part, "on_mel", False) for part in whole.parts.values())
+        if "vocoder" in whole.parts and not on_mel:
             raise UserError(
                 f"{self.name}: '{self.model}' makes no mel frames for a vocoder to play"
             )
@@ -45,24 +42,3 @@ class ExportStage(Stage):
         whole = self.assemble(run)
         data = tuple(sorted({*whole.trained_on, *run.trained_on(self)}))
         replace(whole, trained_on=data).save(run.output(self.name))
-
-
-@dataclass(frozen=True, kw_only=True)
-class CodecExportStage(ExportStage):
-    model: str = "cycle"
-    output = "cyclecodec"
-
-
-@dataclass(frozen=True, kw_only=True)
-class FlashExportStage(ExportStage):
-    model: str = "heads"
-    parts: tuple[str, ...] | None = ("student",)
-    sampling: TokenSampling = TokenSampling()
-    output = "flashtts"
-
-    def assemble(self, run: Run) -> ModelFolder:
-        whole = super().assemble(run)
-        speaks, decodes = whole.config.flashtts, whole.config.token_to_mel
-        if not (speaks and decodes) or speaks.layout.codes != decodes.codes:
-            raise UserError(f"{self.name}: needs a language model and a decoder of the same tokens")
-        return replace(whole, config=replace(whole.config, token_sampling=self.sampling))

@@ -1,6 +1,7 @@
 """Brings a pretrained model into an experiment."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from flax.traverse_util import flatten_dict
 
@@ -10,13 +11,11 @@ from unistream_jax.locations import locate
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import Run, Stage
 from unistream_jax.recipes.fingerprints import MODEL_FILES, path_fingerprints
-from unistream_jax.recipes.forecast import Forecast
-from unistream_jax.recipes.shared_encoders import check_shared_encoders
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.weights.foreign_config import read_config
 from unistream_jax.weights.importing import fetch, open_checkpoint, text_tokenizer
 from unistream_jax.weights.integrity import check_values
-from unistream_jax.weights.model_folder import FORMAT, ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import FORMAT, ModelFolder
 
 _QWEN_TOKENS = 151_665
 
@@ -31,7 +30,7 @@ class ImportStage(Stage):
     source: str
     tokenizer: str | None = None  # Of the text, for a checkpoint that has none.
     only_tokenizers: bool = False  # Leaves the network out, to train another on these latents.
-    assume: ModelConfig | None = None
+    assume: dict[str, Any] | None = None
     output = "model"
     output_format = FORMAT
 
@@ -50,19 +49,20 @@ class ImportStage(Stage):
             model = imported.model
             check_values(flatten_dict(model.params, sep="/"), self.source)
         # Before saving, or the same command again would take this stage as done and go on.
-        check_shared_encoders(run, self.name, model)
+        for stage in run.experiment.stages:
+            stage.check_import(run, self.name, model)
         self._chosen_parts(model).save(run.output(self.name))
 
-    def outline(self, run: Run) -> ModelFolder:
+    def abstract_model(self, run: Run) -> ModelFolder:
         if model := self._own_folder():
             return self._chosen_parts(model)
-        if self.assume and not isinstance(run, Forecast) and not locate(self.source).is_dir():
+        if self.assume and not run.uses_hub and not locate(self.source).is_dir():
             config, text = self.assume, TextTokenizer.of_size(_QWEN_TOKENS)
         else:
             folder = fetch(self.source, ["*.json"])
             text = text_tokenizer(folder, self.source, self.tokenizer)
             config = read_config(read_json(folder / "config.json"), self.source, text.size)
-        return self._chosen_parts(ModelFolder.outline(config, text))
+        return self._chosen_parts(ModelFolder.abstract(config, text))
 
     def _own_folder(self) -> ModelFolder | None:
         header = locate(self.source) / FORMAT.header
@@ -73,7 +73,6 @@ class ImportStage(Stage):
     def _chosen_parts(self, model: ModelFolder) -> ModelFolder:
         if not self.only_tokenizers:
             return model
-        if model.config.speech_tokenizer is None:
+        if "speech_tokenizer" not in model.parts:
             raise UserError(f"{self.source}: has no speech tokenizer")
-        params = {"speech_tokenizer": model.params["speech_tokenizer"]}
-        return replace(model, config=ModelConfig(model.config.speech_tokenizer), params=params)
+        return model.without(*model.parts.keys() - {"speech_tokenizer"})

@@ -42,7 +42,14 @@ class LearningStage(TrainingStage):
 
     @abc.abstractmethod
     def starting_point(self, run: Run) -> ModelFolder:
-        """This stage's config, with the weights that exist before it."""
+        """Returns this stage's parts, with the weights that earlier stages give them.
+
+        A dry run calls this too, so it must not need data that is still to be made.
+        """
+
+    def initialized(self, run: Run, start: ModelFolder) -> ModelFolder:
+        """Adds what only a real run can compute, such as statistics of the training data."""
+        return start
 
     @abc.abstractmethod
     def learner(self, run: Run, start: ModelFolder) -> Learner: ...
@@ -56,7 +63,7 @@ class LearningStage(TrainingStage):
 
     def adapted(self, learner: Learner, start: ModelFolder) -> tuple[Learner, Finish]:
         """What is really trained. By default the learner itself, whose networks are then kept."""
-        networks = start.config.networks
+        networks = start.networks
         return learner, lambda params: {name: params[name] for name in networks if name in params}
 
     def drawn[T](
@@ -104,7 +111,7 @@ class LearningStage(TrainingStage):
                 raise UserError(f"{self.name}.loss_weights.{name}: this count has no gradient")
 
     def run(self, run: Run) -> None:
-        start = self.starting_point(run)
+        start = self.initialized(run, self.starting_point(run))
         trainer, finish = self._trainer(run, start, None)
         feed = self.feed(run, start, trainer.share)
         if feed.report and hosts.is_leader():
@@ -127,11 +134,11 @@ class LearningStage(TrainingStage):
         seconds = self.input_seconds(run) * len(share.shards) / share.total
         return feed.workers_that_fit(feed.workers_needed(seconds, self.training.last_step))
 
-    def outline(self, run: Run) -> ModelFolder:
+    def abstract_model(self, run: Run) -> ModelFolder:
         start = self.starting_point(run)
-        return ModelFolder.outline(start.config, start.text)
+        return ModelFolder.abstract(start.parts, start.text)
 
-    def rehearsal(self, run: Run, devices: Devices) -> tuple[Trainer, PyTree]:
+    def dry_run(self, run: Run, devices: Devices) -> tuple[Trainer, PyTree]:
         start = self.starting_point(run)
         return self._trainer(run, start, devices)[0], self.blank_batch(start)
 

@@ -81,7 +81,18 @@ def _replace(config: Any, changes: _Changes, prefix: str, also_known: Sequence[s
         if () in below:
             updates[name] = _parse(hints[name], below.pop(()), prefix + name)
         current = updates.get(name, getattr(config, name))
-        if below and isinstance(current, dict):
+        if (
+            below
+            and isinstance(current, dict)
+            and any(map(dataclasses.is_dataclass, current.values()))
+        ):  # Model parts.
+            parts = {
+                n: _replace(x, _take(below, n), f"{prefix}{name}.{n}.") for n, x in current.items()
+            }
+            for path in below:
+                raise UserError(f"there is no setting '{prefix}{name}.{path[0]}'")
+            updates[name] = parts
+        elif below and isinstance(current, dict):
             entries = {".".join(path): text for path, text in below.items()}
             updates[name] = current | schema.parse(hints[name], entries, prefix + name)
         elif below:

@@ -3,27 +3,31 @@
 import contextlib
 import functools
 import time
-from dataclasses import asdict
+from collections.abc import Container, Sequence
+from dataclasses import asdict, dataclass, field
 from os import PathLike
+from pathlib import Path
 
 import jax
 
 from unistream_jax import progress
 from unistream_jax.compilation import cache_kept_in, use_compilation_cache
+from unistream_jax.data.rejections import Sample, require_suitable
+from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import Preempted
 from unistream_jax.folders import FolderFormat
-from unistream_jax.judges.device import release_pytorch_memory, share_gpu_with_pytorch
 from unistream_jax.locations import local_copy, locate
 from unistream_jax.progress import say
-from unistream_jax.recipes.experiment import Experiment, Run, Stage
-from unistream_jax.recipes.forecast import check_ahead
+from unistream_jax.recipes.experiment import DataStage, DryRun, Experiment, NotMadeYet, Run, Stage
 from unistream_jax.recipes.stage_folder import has_output, is_damaged, read_record
 from unistream_jax.recipes.stage_inputs import Freshness
 from unistream_jax.recipes.stage_settings import check_unchanged, is_lengthened
-from unistream_jax.recipes.work_lock import locked
+from unistream_jax.torch_models.device import release_pytorch_memory, share_gpu_with_pytorch
 from unistream_jax.train import hosts
 from unistream_jax.train.allocator import release_free_memory, tune_allocators
 from unistream_jax.train.preemption import on_sigterm
+from unistream_jax.weights.model_folder import ModelFolder
+from unistream_jax.work_lock import locked
 
 WORK_FOLDER = FolderFormat("unistream work folder", "experiment.json")
 _COMPILED = ".compilation_cache"
@@ -113,3 +117,47 @@ def _run_stage(run: Run, stage: Stage) -> None:
     release_pytorch_memory()
     release_free_memory()
     say(f"{stage.name}: done in {time.perf_counter() - started:.0f} s")
+
+
+@dataclass(frozen=True)
+class PartialRun(DryRun):
+    """A run in which only the stages in `done` have outputs. Other models are outlines."""
+
+    done: Container[str] = ()
+    _models: dict[str, ModelFolder] = field(default_factory=dict)
+    _samples: dict[str, Sample] = field(default_factory=dict)
+
+    uses_hub = True
+
+    def known_output(self, stage: str) -> Path | None:
+        return self.output(stage) if stage in self.done else None
+
+    def output(self, stage: str) -> Path:
+        if stage not in self.done:
+            raise NotMadeYet(f"the stage '{stage}' has not run")
+        return super().output(stage)
+
+    def model(self, stage: str) -> ModelFolder:
+        if stage not in self._models:
+            self._models[stage] = (Run if stage in self.done else DryRun).model(self, stage)
+        return self._models[stage]
+
+    def known_data(self, stage: DataStage) -> DataSet | None:
+        return self.data(stage) if self.given_data(stage) or "corpus" in self.done else None
+
+    def sample(self, stage: str) -> Sample:
+        if stage not in self._samples:
+            self._samples[stage] = super().sample(stage)
+        return self._samples[stage]
+
+
+def check_ahead(run: Run, stages: Sequence[Stage], done: Container[str]) -> list[str]:
+    """Returns the stages that must be checked again, once an earlier one has made their data."""
+    forecast, demands, checked = PartialRun(run.experiment, run.workdir, done), [], []
+    for stage in stages:
+        with contextlib.suppress(NotMadeYet):
+            stage.check(forecast)
+            demands += stage.data_requirements(forecast)
+            checked.append(stage.name)
+    require_suitable(demands, run.experiment.max_rejected_share)
+    return [stage.name for stage in stages if stage.name not in checked]

@@ -20,7 +20,6 @@ from unistream_jax.folders import (
 )
 from unistream_jax.locations import copy_file, entries, is_remote, move_folder
 from unistream_jax.recipes.experiment import Run, Stage
-from unistream_jax.train.lora import Lora
 from unistream_jax.weights import model_folder
 
 _LOGS = re.compile(r"metrics\.jsonl|rows\.json|events\.out\.tfevents\..+|plugins")
@@ -30,24 +29,20 @@ _DATA_FILES = re.compile(
 )
 
 
-def _with_later_settings(header: Header) -> Header:
-    """Gives version 1 the settings that came after it, at the values that it had in effect."""
-    settings = header.get("settings", {})
-    for name, value in list(settings.items()):
-        parent, _, last = name.rpartition(".")
-        if last == "start":
-            settings |= {f"{parent}.lora.{key}": x for key, x in asdict(Lora()).items()}
-        elif last == "sources":
-            settings[name] = [source | {"hours": None} for source in value]
-    return header
-
-
 def _without_fingerprints(header: Header) -> Header:
     return header | {"inputs": None, "outside_inputs": {}}
 
 
+def _with_special_tokens(header: Header) -> Header:
+    """Version 3 called them markers."""
+    settings = header.get("settings", {}).items()
+    return header | {
+        "settings": {n.replace(".markers.", ".special_tokens."): x for n, x in settings}
+    }
+
+
 FORMAT = FolderFormat(
-    "unistream stage folder", "stage.json", [_with_later_settings, _without_fingerprints]
+    "unistream stage folder", "stage.json", [_without_fingerprints, _with_special_tokens], oldest=2
 )
 _SPARE = replace(FORMAT, header=".stage.spare.json")
 

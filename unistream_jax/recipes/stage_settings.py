@@ -13,8 +13,7 @@ from typing import Any, get_args
 from flax.traverse_util import flatten_dict
 
 from unistream_jax.errors import UserError
-from unistream_jax.recipes.batch_scaling import BatchScaling
-from unistream_jax.recipes.experiment import DataStage, Run, Stage, TrainingStage
+from unistream_jax.recipes.experiment import BatchScaling, DataStage, Run, Stage, TrainingStage
 from unistream_jax.recipes.overrides import apply_overrides
 from unistream_jax.recipes.stage_folder import Record, read_record, write_record
 

@@ -8,18 +8,18 @@ from unistream_jax.audio.mel import HOP, MEL_RATE
 from unistream_jax.data.share import Share
 from unistream_jax.data.speaker_crops import SpeakerSampler
 from unistream_jax.errors import UserError
+from unistream_jax.layers.discriminators import WaveformDiscriminators
+from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.layers.normed_conv import SINGULAR
-from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.losses.gan import GAN_WEIGHTS, GanLosses
 from unistream_jax.losses.work import Work
-from unistream_jax.models.adversarial import GAN_WEIGHTS, Critic
-from unistream_jax.models.discriminators import WaveformDiscriminators
-from unistream_jax.models.vocoder import Vocoder, VocoderConfig, VocoderObjective
 from unistream_jax.recipes.experiment import DataStage, Run
 from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.schema import require_range
+from unistream_jax.speech.vocoder import Vocoder, VocoderConfig, VocoderObjective
 from unistream_jax.train.feed import Feed
 from unistream_jax.train.state import Learner
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +40,13 @@ class VocoderStage(DataStage, ModelStage):
             raise UserError(f"rows must be even and at least 2, not {self.rows}")
 
     def starting_point(self, run: Run) -> ModelFolder:
-        return ModelFolder(ModelConfig(vocoder=self.model, discriminators=self.discriminators), {})
+        return ModelFolder({"vocoder": self.model, "discriminators": self.discriminators})
 
     def learner(self, run: Run, start: ModelFolder) -> Learner:
         dtype = compute_dtype(self.training.precision)
         return Learner(
-            start.config.init_params,
-            VocoderObjective(Vocoder(self.model, dtype), Critic(self.discriminators, dtype)),
+            start.init_params,
+            VocoderObjective(Vocoder(self.model, dtype), GanLosses(self.discriminators, dtype)),
             GAN_WEIGHTS,
             frozen=lambda name: name.endswith(SINGULAR),
             work=lambda crops: Work(len(crops) * self.crop_frames / MEL_RATE),

@@ -1,5 +1,6 @@
 """Settings of a training run."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -74,3 +75,23 @@ class Parallelism:
         require_positive(self, "tensor", "cpu_devices", *["fsdp"] * isinstance(self.fsdp, int))
         if self.pmap and (self.fsdp not in (1, "auto") or self.tensor != 1):
             raise UserError("pmap needs fsdp=1 and tensor=1")
+
+
+def muon(steps: int, learning_rate: float = 8e-3) -> Training:
+    return Training(steps, learning_rate, "muon", warmup_share=0.03, weight_decay=0.05)
+
+
+def gan_training(
+    steps: int, learning_rate: float = 2e-4, epoch_steps: float = math.inf
+) -> Training:
+    """TiCodec's: Adam without warm-up or clipping, 2% slower with each epoch."""
+    return Training(
+        steps,
+        learning_rate,
+        warmup_share=0,
+        decay="exponential",
+        final_share=0.98 ** (steps / epoch_steps),
+        betas=(0.5, 0.9),
+        weight_decay=0,
+        clip_norm=None,
+    )

@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from unistream_jax.compilation import call_on_large_stack
 from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
-from unistream_jax.layers.precision import compute_dtype
+from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.layers.sharding import keeping_gathered
 from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term

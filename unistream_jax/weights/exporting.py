@@ -7,11 +7,11 @@ from pathlib import Path
 
 from flax.traverse_util import flatten_dict
 
-from unistream_jax.data.rows import ACOUSTIC_DIM, SEMANTIC_DIM
 from unistream_jax.errors import UserError
 from unistream_jax.folders import Header, new_folder
-from unistream_jax.models.language_model import LanguageModelConfig
-from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig, WaveformNetwork
+from unistream_jax.layers.language_model import LanguageModelConfig
+from unistream_jax.speech.tokenizer import ACOUSTIC_DIM, SEMANTIC_DIM
+from unistream_jax.speech.vibevoice import VibeVoiceConfig, WaveformNetwork
 from unistream_jax.weights.foreign_config import ASR_MARKERS, TTS_MARKERS
 from unistream_jax.weights.foreign_tensors import Naming, foreign_name, links
 from unistream_jax.weights.importing import UNSCALED
@@ -71,10 +71,12 @@ def _describe(config: ModelConfig, source: Header, name: str) -> tuple[Naming, H
     semantic = _network(tokenizer.semantic, SEMANTIC_DIM) | {"model_type": encoder}
     marker_keys = TTS_MARKERS if head else ASR_MARKERS
     own = {key: asdict(config)[key] for key in ("asr", "tts", "sampling")}
-    shared = {key: getattr(network.markers, marker) for key, marker in marker_keys.items()} | {
+    shared = {
+        key: getattr(network.special_tokens, marker) for key, marker in marker_keys.items()
+    } | {
         "text_config": _text(network, source.get("text_config") or {}),
         "tie_word_embeddings": network.tied_text_head,
-        "unistream": own | {"markers": asdict(network.markers)},
+        "unistream": own | {"markers": asdict(network.special_tokens)},
     }
     if head is None:
         return "transformers_asr", source | shared | {
@@ -86,7 +88,7 @@ def _describe(config: ModelConfig, source: Header, name: str) -> tuple[Naming, H
     return "transformers_tts", shared | {
         "model_type": "vibevoice",
         "architectures": ["VibeVoiceForConditionalGeneration"],
-        "pad_token_id": network.markers.eos,
+        "pad_token_id": network.special_tokens.eos,
         "audio_config": acoustic | {"model_type": "vibevoice_acoustic_tokenizer"},
         "semantic_model_config": semantic,
         "diffusion_head_config": {

@@ -4,14 +4,13 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Literal
 
 from unistream_jax import schema
-from unistream_jax.data.markers import Markers
-from unistream_jax.data.tts_layouts import StockLayout
 from unistream_jax.errors import UserError
 from unistream_jax.folders import Header
+from unistream_jax.layers.language_model import LanguageModelConfig
 from unistream_jax.layers.transformer import RopeScaling, TransformerConfig
-from unistream_jax.models.language_model import LanguageModelConfig
-from unistream_jax.models.speech_tokenizers.vibevoice import VibeVoiceConfig, WaveformNetwork
-from unistream_jax.models.unistream.config import HeadConfig, Sampling, UniStreamConfig
+from unistream_jax.speech.vibevoice import VibeVoiceConfig, WaveformNetwork
+from unistream_jax.unistream.layouts import SpecialTokens, StockLayout
+from unistream_jax.unistream.model import HeadConfig, Sampling, UniStreamConfig
 from unistream_jax.weights.foreign_tensors import Naming
 from unistream_jax.weights.model_folder import ModelConfig
 
@@ -130,7 +129,7 @@ class _Reader:
             rope_scaling=rope.section(RopeScaling) if "llama3" in astuple(kinds) else None,
             qkv_bias=text.model_type == "qwen2",
         )
-        if text.head_dim not in (None, backbone.depth):
+        if text.head_dim not in (None, backbone.head_dim):
             raise UserError(f"{self.origin}: head_dim must be hidden_size / num_attention_heads")
         tied = text.tie_word_embeddings or bool(self.section(_Top).tie_word_embeddings)
         return LanguageModelConfig(backbone, vocabulary=text.vocab_size, tied_text_head=tied)
@@ -157,16 +156,20 @@ class _Reader:
         layers = head.head_layers or head.num_head_layers or head.num_hidden_layers
         return HeadConfig(width, hidden, layers)
 
-    def markers(self, keys: dict[str, str], vocabulary: int, text_tokens: int) -> Markers:
+    def special_tokens(
+        self, keys: dict[str, str], vocabulary: int, text_tokens: int
+    ) -> SpecialTokens:
         given = {
             name: schema.parse(int, self.fields[key], f"{self.origin}: {key}")
             for key, name in keys.items()
             if self.fields.get(key) is not None
         }
-        markers = replace(Markers.for_table(vocabulary, text_tokens), **given)
-        if len(set(astuple(markers))) < len(astuple(markers)):
-            markers = replace(Markers.after(max(text_tokens, max(given.values()) + 1)), **given)
-        return markers
+        special_tokens = replace(SpecialTokens.for_table(vocabulary, text_tokens), **given)
+        if len(set(astuple(special_tokens))) < len(astuple(special_tokens)):
+            special_tokens = replace(
+                SpecialTokens.after(max(text_tokens, max(given.values()) + 1)), **given
+            )
+        return special_tokens
 
 
 _SECTIONS: dict[Naming, tuple[str, str, str]] = {
@@ -203,18 +206,20 @@ def read_config(fields: Header, origin: str, text_tokens: int) -> ModelConfig:
     network = UniStreamConfig(
         text.backbone,
         reader.head(text.backbone.width) if speaks else None,
-        reader.markers(keys, text.vocabulary, text_tokens),
+        reader.special_tokens(keys, text.vocabulary, text_tokens),
         vocabulary=text.vocabulary,
         tied_text_head=text.tied_text_head,
     )
     tokenizer = VibeVoiceConfig("vibevoice", acoustic, semantic, speaks, noise)
     if top.unistream:
         own = dict(top.unistream)
-        markers = schema.parse(Markers, own.pop("markers", {}), origin)
+        special_tokens = schema.parse(SpecialTokens, own.pop("markers", {}), origin)
         trained = schema.parse(ModelConfig, own, origin)
         return replace(
-            trained, speech_tokenizer=tokenizer, unistream=replace(network, markers=markers)
+            trained,
+            speech_tokenizer=tokenizer,
+            unistream=replace(network, special_tokens=special_tokens),
         )
-    last_needed = max(getattr(network.markers, name) for name in TTS_MARKERS.values())
+    last_needed = max(getattr(network.special_tokens, name) for name in TTS_MARKERS.values())
     stock = StockLayout() if speaks and last_needed < network.vocabulary else None
     return ModelConfig(tokenizer, network, tts=stock, sampling=STOCK_SAMPLING)

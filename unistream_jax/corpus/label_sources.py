@@ -1,0 +1,204 @@
+"""What a transcript is voted against and timed by: files, hub models, or the project's own."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from unistream_jax.audio.timebase import Samples
+from unistream_jax.corpus.readers.annotations import FILE_ENDINGS, Annotations
+from unistream_jax.data.labels import Label
+from unistream_jax.data.utterance import Word
+from unistream_jax.errors import UserError
+from unistream_jax.folders import read_json
+from unistream_jax.labels.attention_alignment import align_by_attention
+from unistream_jax.labels.forced_alignment import align_words
+from unistream_jax.labels.merge import TimingErrorModel
+from unistream_jax.labels.timing import Timing, Unaligned, transferred
+from unistream_jax.labels.transcript import differs, spoken_timed
+from unistream_jax.locations import is_remote, local_copy, locate
+from unistream_jax.text.languages import guess_language
+from unistream_jax.text.spoken_form import spoken_words
+from unistream_jax.threads import threaded
+from unistream_jax.torch_models.choice import open_recognizer
+from unistream_jax.torch_models.whisper import Whisper
+
+GROUP_SECONDS = 900
+STORED = "stored"
+Transcripts = Sequence[Sequence[str]]
+
+
+@dataclass
+class Clips:
+    """Utterances that are labelled together."""
+
+    labels: Sequence[Label]
+    audio: Sequence[Samples]
+    heard: dict[str, Any] = field(default_factory=dict)  # So that a model listens only once.
+
+    @property
+    def languages(self) -> list[str]:
+        return [label.language for label in self.labels]
+
+
+@dataclass
+class LabelSource(abc.ABC):
+    name: str
+
+    trust = (
+        TimingErrorModel()
+    )  # Where no reference says better. The models' are from Piper's speech.
+    listens = True
+    min_score = 0.0  # A lower score means a wrong transcript. The models' are from train-clean-5.
+
+    @property
+    def english_only(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def texts(self, clips: Clips) -> Sequence[str | None]:
+        """None for an utterance that it does not know."""
+
+    @abc.abstractmethod
+    def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]: ...
+
+
+def _each(
+    time: Callable[..., Timing], transcripts: Transcripts, *others: Sequence[Any]
+) -> list[Any]:
+    def attempt(arguments: tuple[Any, ...]) -> Timing | Unaligned:
+        try:
+            return time(*arguments) if arguments[0] else Unaligned("no words")
+        except Unaligned as reason:
+            return reason
+
+    return list(threaded(attempt, zip(transcripts, *others, strict=True)))
+
+
+@dataclass
+class _Given(LabelSource):
+    """Files of another tool's results; or without any, the data set's own labels."""
+
+    files: Annotations | None = None
+
+    listens = False
+
+    def texts(self, clips: Clips) -> Sequence[str | None]:
+        if not self.files:
+            return [label.text for label in clips.labels]
+        return [self.files.text(x.id, x.speaker, x.text.split()) for x in clips.labels]
+
+    def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]:
+        if self.files and not self.files.timed:
+            raise UserError(f"{self.name}: has no word times; those come in CTM or TextGrid files")
+
+        def time(words: Sequence[str], timed: Sequence[Word] | None, label: Label) -> Timing:
+            guessed = () if self.files else label.guessed
+            if timed and differs(" ".join(words), " ".join(word.text for word in timed)):
+                timed, guessed = spoken_timed(timed, guessed, label.language)
+            if not timed:
+                raise Unaligned(f"{self.name} has no times for it")
+            return transferred(timed, words, guessed)
+
+        found = [
+            self.files.words(x.id, x.speaker, words) if self.files else x.words
+            for x, words in zip(clips.labels, transcripts, strict=True)
+        ]
+        return _each(time, transcripts, found, clips.labels)
+
+
+@dataclass
+class _Ctc(LabelSource):
+    model: Any  # wav2vec2, or the project's speller.
+
+    trust = TimingErrorModel((0.022, 0.022))
+    min_score = 0.5
+
+    @property
+    def english_only(self) -> bool:
+        return self.model.alphabet.is_english
+
+    def _log_probs(self, clips: Clips) -> list[Any]:
+        if self.name not in clips.heard:
+            clips.heard[self.name] = self.model.log_probs(clips.audio)
+        return clips.heard[self.name]
+
+    def texts(self, clips: Clips) -> Sequence[str | None]:
+        return list(map(self.model.alphabet.read, self._log_probs(clips)))
+
+    def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]:
+        def time(words: Sequence[str], log_probs: Any, language: str) -> Timing:
+            said = [" ".join(spoken_words(word, language)) or word for word in words]
+            return align_words(log_probs, said, self.model.alphabet, self.model.frame_seconds)
+
+        return _each(time, transcripts, self._log_probs(clips), clips.languages)
+
+
+class _Speller(_Ctc):
+    trust = TimingErrorModel((0.03, 0.03), bias=(0.075, 0.08))
+    min_score = 0.38
+
+
+@dataclass
+class _Whisper(LabelSource):
+    model: Whisper
+
+    min_score = 0.4
+
+    def __post_init__(self) -> None:
+        """`base` and `small` look ahead of the word that they write, and `tiny` does not."""
+        self.trust = TimingErrorModel(
+            (0.05, 0.05), (0, 0) if self.model.is_tiny else (-0.11, -0.13)
+        )
+
+    @property
+    def english_only(self) -> bool:
+        return not self.model.is_multilingual
+
+    def texts(self, clips: Clips) -> Sequence[str | None]:
+        return self.model.transcribe(clips.audio, clips.languages)
+
+    def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]:
+        def time(words: Sequence[str], attention: Any) -> Timing:
+            if attention is None:
+                raise Unaligned("too long for Whisper to time")
+            return align_by_attention(attention, self.model.frame_seconds)
+
+        languages = [
+            language or guess_language(" ".join(words))
+            for language, words in zip(clips.languages, transcripts, strict=True)
+        ]
+        attended = list(self.model.attention(clips.audio, transcripts, languages))
+        return _each(time, transcripts, attended)
+
+
+def open_label_source(name: str) -> LabelSource:
+    if name == STORED:
+        return _Given(name)
+    if _is_own_model(path := locate(name)):
+        # Late: all other sources run without JAX.
+        from unistream_jax.speech.ctc_aligner import CtcAligner
+        from unistream_jax.weights.model_folder import ModelFolder
+
+        if (folder := ModelFolder.open(path)).config.speller is None:
+            raise UserError(f"{name}: holds no aligner; experiments/aligner.py trains one")
+        return _Speller(name, CtcAligner(folder.config.speller, folder.params["speller"]))
+    if is_annotations(name):
+        return _Given(name, Annotations(path))
+    model = open_recognizer(str(local_copy(path)) if is_remote(path) else name)
+    return _Whisper(name, model) if isinstance(model, Whisper) else _Ctc(name, model)
+
+
+def is_annotations(name: str) -> bool:
+    path = locate(name)
+    if is_remote(path) or path.exists():
+        return not (path / "config.json").exists()
+    return name.lower().endswith(FILE_ENDINGS)
+
+
+def _is_own_model(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return "format" in read_json(path / "config.json")
+    return False

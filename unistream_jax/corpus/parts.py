@@ -1,0 +1,238 @@
+"""Makes a data set part by part: on every core, on any number of hosts, and on after a kill.
+
+Parts are fixed before the work starts, so no record depends on who made it, or when.
+"""
+
+import abc
+import contextlib
+import hashlib
+import itertools
+import json
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from unistream_jax.corpus.sources import file_version
+from unistream_jax.data.shard_reader import REMOTE_READERS
+from unistream_jax.data.shard_writer import SKIPPED, TALLY, PartWriter, Receipt, join_parts
+from unistream_jax.data.shards import FORMAT, SHARD_NAME, DataSet
+from unistream_jax.errors import UserError
+from unistream_jax.folders import (
+    UNFINISHED,
+    has_signature,
+    mark_unfinished,
+    move_in,
+    not_ours,
+    remove_if_empty,
+    remove_own,
+    remove_reserved,
+    write_whole,
+)
+from unistream_jax.locations import entries, is_remote
+from unistream_jax.progress import progress_bar, say
+from unistream_jax.threads import job_count, threaded
+from unistream_jax.work_lock import locked, remove_lock
+
+Part = Any  # JSON that holds all that decides a part's records.
+_PARTS, _PART_FILE = "parts", r"\d+-[0-9a-f]{16}\.(json|done)"
+_SHARD_SIGNATURE = bytes.fromhex("83af70d10d884a3f")  # How every ArrayRecord file starts.
+
+
+class DataJob(abc.ABC):
+    @abc.abstractmethod
+    def parts(self) -> Iterable[tuple[Part, int]]:
+        """Each part and the items in it. Only the first host calls this."""
+
+    @abc.abstractmethod
+    def tasks(self, part: Part) -> Iterable[Any]:
+        """At least one."""
+
+    @abc.abstractmethod
+    def work(self, task: Any) -> list[Any]:
+        """A result for each item. Tasks run in threads, side by side."""
+
+    @abc.abstractmethod
+    def write(self, part: Part, results: Iterator[Any], writer: PartWriter) -> None:
+        """Gets the part's results in order. Networks run here, on batches."""
+
+    def drawn_validation(self) -> bool | None:
+        """For the header. Only the first host calls this, after `parts`."""
+        return None
+
+    def revised(self, out: Path, receipts: Callable[[], Iterator[Receipt]]) -> Iterator[Receipt]:
+        """May leave records out, in view of all parts. Each call of `receipts` starts anew."""
+        return receipts()
+
+    def conclude(self, scratch: Path) -> None:  # noqa: B027
+        """May add files, once the parts have been joined there."""
+
+
+class Workers:
+    """The hosts that share a job. This one works alone."""
+
+    rank, size = 0, 1
+
+    def on_leader[T](self, work: Callable[[], T]) -> T:
+        return work()
+
+    def on_each[T](self, work: Callable[[], T]) -> list[T]:
+        return [work()]
+
+
+def run_parts(
+    job: DataJob, out: Path, name: str, jobs: int | None, crew: Workers = Workers()
+) -> DataSet:
+    """It removes and replaces only its own files, whatever else has been put in `out`."""
+    jobs, listing, existed, ours = job_count(jobs), list[str](), out.exists(), False
+
+    def plan() -> list[tuple[str, int]]:
+        nonlocal ours
+        mark_unfinished(out, _PARTS)
+        held.enter_context(locked(out))
+        ours = True
+        remove_reserved(out)  # From a join that was cut short.
+        return _plan(job, out, listing, name)
+
+    try:
+        with contextlib.ExitStack() as held:
+            todo = crew.on_leader(plan)[crew.rank :: crew.size]
+            crew.on_each(lambda: _work(job, out, todo, name, jobs))
+            crew.on_leader(lambda: _join(job, out, listing))
+    except UserError:
+        if ours and not any(file.endswith(".done") for file in _part_files(out)):
+            _remove_shards(out, _numbers(_part_files(out)))
+            remove_reserved(out)
+            _finish(out)
+            if not existed:
+                remove_if_empty(out)
+        raise
+    crew.on_leader(lambda: _finish(out))
+    return DataSet(out)
+
+
+def _plan(job: DataJob, out: Path, listing: list[str], name: str) -> list[tuple[str, int]]:
+    """A part's name has a hash of its content, so a changed corpus or setting redoes it."""
+    (out / _PARTS).mkdir(exist_ok=True)
+    found, present, todo = _part_files(out), {file for file, _ in entries(out)}, []
+    planned, done, shards = _numbers(found), set[str](), _by_part(present)
+    if taken := present & {SKIPPED, TALLY, FORMAT.header}:  # Now, and not after all the work.
+        raise not_ours(out / min(taken))
+    for number, (part, items) in enumerate(job.parts()):
+        text = json.dumps(part)
+        listing.append(key := f"{number}-{hashlib.sha256(text.encode()).hexdigest()[:16]}")
+        if f"{key}.done" in found and _is_current(out, key, present):
+            done |= {f"{key}.json", f"{key}.done"}
+            continue
+        for path in (out / file for file in shards[number]):
+            if number not in planned or not _is_shard(path):
+                raise not_ours(path)
+        (out / _PARTS / f"{key}.json").write_text(text)
+        todo.append((key, items))
+    # Receipts go first and plans last, so that a kill in between leaves no shard unaccounted for.
+    stale = found - done
+    for file in (file for file in stale if file.endswith(".done")):
+        (out / _PARTS / file).unlink()
+    _remove_shards(out, planned - _numbers(done))
+    for file in stale - {f"{key}.json" for key in listing}:
+        (out / _PARTS / file).unlink(missing_ok=True)
+    if done:
+        say(f"{name}: resuming, with {len(listing) - len(todo)} of {len(listing)} parts done")
+    return todo
+
+
+def _work(job: DataJob, out: Path, todo: list[tuple[str, int]], name: str, jobs: int) -> None:
+    def tasks() -> Iterator[tuple[tuple[str, Part], Any]]:
+        for key, _ in todo:
+            part = json.loads((out / _PARTS / f"{key}.json").read_text())
+            yield from (((key, part), task) for task in job.tasks(part))
+
+    def counted(results: Iterable[tuple[Any, list[Any]]]) -> Iterator[Any]:
+        for result in itertools.chain.from_iterable(found for _, found in results):
+            yield result
+            show(next(done), "")
+
+    done, total = itertools.count(1), sum(items for _, items in todo)
+    # One stream through all parts, so that the threads stay busy at the end of each.
+    results = threaded(lambda each: (each[0], job.work(each[1])), tasks(), jobs)
+    staging = _scratch() if is_remote(out) else contextlib.nullcontext(out)
+    with progress_bar(name, total) as show, staging as scratch, contextlib.closing(results):  # type: ignore[type-var]
+        for (key, part), own in itertools.groupby(results, lambda result: result[0]):
+            writer = PartWriter(scratch, out, _number(key))
+            job.write(part, counted(own), writer)
+            write_whole(out / _PARTS / f"{key}.done", json.dumps(vars(writer.close())).encode())
+
+
+def _join(job: DataJob, out: Path, listing: list[str]) -> None:
+    receipts = job.revised(out, lambda: (_receipt(out, key) for key in listing))
+    with _scratch() as scratch:
+        if not join_parts(scratch, receipts, job.drawn_validation()).splits:
+            causes = (scratch / SKIPPED).read_text().partition("\n")[0]
+            remove_own(out / _PARTS, _PART_FILE)
+            raise UserError(f"{out}: not written, as no item could be used; the first: {causes}")
+        job.conclude(scratch)
+        move_in(scratch, out)
+
+
+def _finish(out: Path) -> None:
+    (out / UNFINISHED).unlink()
+    remove_lock(out)
+    remove_own(out / _PARTS, _PART_FILE)
+    remove_if_empty(out / _PARTS)
+
+
+def _receipt(out: Path, key: str) -> Receipt:
+    return Receipt(**json.loads((out / _PARTS / f"{key}.done").read_bytes()))
+
+
+def _is_current(out: Path, key: str, present: set[str]) -> bool:
+    """Whether a finished part still has its receipt and its shards, and its inputs are the same."""
+    try:
+        receipt = _receipt(out, key)
+    except ValueError:
+        return False
+    names, versions = receipt.inputs.keys(), [*receipt.inputs.values()]
+    waits = any(map(is_remote, names))
+    found = threaded(file_version, names, REMOTE_READERS) if waits else map(file_version, names)
+    return present.issuperset(receipt.files) and [*found] == versions
+
+
+def _part_files(out: Path) -> set[str]:
+    names = entries(out / _PARTS) if (out / _PARTS).is_dir() else []
+    return {name for name, _ in names if re.fullmatch(_PART_FILE, name)}
+
+
+def _number(key: str) -> int:
+    return int(key.partition("-")[0])
+
+
+def _numbers(part_files: Iterable[str]) -> set[int]:
+    return set(map(_number, part_files))
+
+
+def _by_part(names: Iterable[str]) -> defaultdict[int, list[str]]:
+    """Those that have the form of a shard's name."""
+    shards = defaultdict[int, list[str]](list)
+    for shard in filter(None, (re.fullmatch(SHARD_NAME, name) for name in names)):
+        shards[int(shard[1])].append(shard[0])
+    return shards
+
+
+def _is_shard(path: Path) -> bool:
+    """A killed writer's may still be empty."""
+    return path.is_file() and (not path.stat().st_size or has_signature(path, _SHARD_SIGNATURE))
+
+
+def _remove_shards(out: Path, parts: set[int]) -> None:
+    shards = _by_part(name for name, _ in entries(out))
+    for path in (out / name for part in parts for name in shards[part]):
+        if _is_shard(path):
+            path.unlink()
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="unistream-") as scratch:
+        yield Path(scratch)

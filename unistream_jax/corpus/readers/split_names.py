@@ -1,0 +1,228 @@
+"""Finds a corpus's own splits in the names of its columns, manifests, shards and folders."""
+
+import contextlib
+import enum
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unistream_jax.corpus.readers.audio_index import full_path
+from unistream_jax.data.utterance import Problem, Utterance
+from unistream_jax.locations import entries
+
+Items = Iterator[Utterance | Problem]
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "development", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "tst"), "test"),
+    **dict.fromkeys(("eval", "evaluation"), "eval"),
+    **dict.fromkeys(("holdout", "heldout"), "holdout"),
+    "devtest": "devtest",
+}
+_ANY = "|".join(_SPLITS)
+_KEYWORD = re.compile(rf"(?<![a-z])({_ANY})(?=(?:set|data|clean|other)?(?![a-z]))")
+# Names that mean something else than their first keyword does.
+_IDIOMS = (
+    (re.compile(r"(?<![a-z])(h[eo]ld)[-_]out"), r"\1out"),
+    (re.compile(rf"(?<![a-z])(?:no|non|not|without)[-_](?:{_ANY})"), "rest"),  # tr_no_dev
+    (re.compile(r"(?<![a-z])train[-_]dev(?![a-z])"), "dev"),  # Kaldi's development set.
+    (re.compile(r"cv-valid-"), "cv-"),  # Common Voice 1.
+)
+_FILLER = (
+    "set|data|dataset|split|manifest|metadata|list|filelist|files|cuts|supervisions|shard|part"
+    "|audio|wavs?|clips|text|txt|transcripts?|transcription|jsonl?|csv|tsv|tar|parquet|gz"
+)
+_FOLDER_END = re.compile(rf"[-_.]?(?<![a-z])(?:{_FILLER})(?![a-z]).*|[^a-z0-9_.-].*")
+_SHARD_NUMBER = re.compile(r"[-_.]\d+(?![a-z]).*|^\d{5}.*")
+_QUALIFIERS = re.compile(
+    r"(?!0$)\d*(?:[-_.]?(?:clean|other|hires|net|meeting|(?:un)?seen"
+    rf"|{_FILLER})|[-_.](?:(?:{_ANY})(?:\d\d+)?|[a-z][a-z]|[1-9]\d*+[hk]?))*"
+)
+_LIBRISPEECH = re.compile(r"(?:dev|test)(?:-(?:clean|other).*|[_.](?:clean|other))")
+
+
+class _Mention(NamedTuple):
+    """A name in lower case, cut around the word that names a split."""
+
+    before: str
+    keyword: str
+    after: str
+
+    @property
+    def plain(self) -> bool:
+        """True of `test-clean` and `eval92`, but not of `test_the_reader`."""
+        return bool(_QUALIFIERS.fullmatch(self.after[:100]))
+
+    def split(self, of_file: bool = False) -> str:
+        """What follows the keyword is kept, so that two test sets are not mixed."""
+        rest = _FOLDER_END.sub("", _SHARD_NUMBER.sub("", self.after) if of_file else self.after)
+        rest = rest[:40].rstrip("-_.")
+        return self.keyword + rest if rest and not self.trains else _SPLITS[self.keyword]
+
+    @property
+    def trains(self) -> bool:
+        return _SPLITS[self.keyword] == "train"
+
+
+def _mention(name: str) -> _Mention | None:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|\s+", "_", name.strip()).lower()
+    for idiom, meaning in _IDIOMS:
+        name = idiom.sub(meaning, name)
+    found = _KEYWORD.search(name)
+    return _Mention(name[: found.start()], found[1], name[found.end() :]) if found else None
+
+
+@functools.lru_cache(256)
+def usual_split(value: str) -> str | None:
+    """The split that a column's value stands for, if that is one of the usual names."""
+    if not (mention := _mention(value)):
+        return None
+    if mention.trains or mention.split() == "validation":
+        return mention.split()
+    return "_".join(value.lower().split())
+
+
+def named_split(value: str | None) -> str | None:
+    """The same, but any other name is a split of its own."""
+    return usual_split(value or "") or (value or "").strip().lower() or None
+
+
+def file_split(path: Path) -> str | None:
+    """The split that a manifest or a shard is named after."""
+    mention = _mention(path.name)
+    return mention.split(of_file=True) if mention else None
+
+
+def strictness(split: str | None) -> int:
+    """Where two splits claim the same audio, the stricter one gets it."""
+    return {None: 0, "train": 1, "validation": 2}.get(split, 3)
+
+
+class _Place(enum.Enum):
+    """The further a folder lies from the corpus, the less its name says about the corpus."""
+
+    INSIDE = enum.auto()
+    SOURCE = enum.auto()
+    AROUND_MANIFEST = enum.auto()
+    OUTSIDE = enum.auto()
+
+
+def _folder_split(folder: Path, place: _Place) -> str | None:
+    if not (mention := _mention(folder.name)) or _is_home(folder):
+        return None
+    if place is _Place.AROUND_MANIFEST and _is_home(folder.parent):  # Such as ~/dev.
+        place = _Place.OUTSIDE
+    certain = {
+        # Dev and Val are first names too.
+        _Place.INSIDE: mention.plain or mention.keyword not in ("dev", "val", "train", "training"),
+        _Place.SOURCE: mention.plain,
+        _Place.AROUND_MANIFEST: mention.plain and not mention.before,
+        _Place.OUTSIDE: bool(_LIBRISPEECH.fullmatch(folder.name.lower())),
+    }[place]
+    if certain or (not mention.trains and _beside_training_set(folder, mention)):
+        return mention.split()
+    return None
+
+
+def _is_home(folder: Path) -> bool:
+    return folder.parent.name in ("home", "Users") or folder == Path.home()
+
+
+def _beside_training_set(folder: Path, ours: _Mention) -> bool:
+    """As `test_yesno` lies beside `train_yesno` or `train`."""
+    with contextlib.suppress(OSError):
+        beside = (_mention(name) for name, is_folder in entries(folder.parent) if is_folder)
+        return any(
+            theirs.before == ours.before and (theirs.plain or theirs.after == ours.after)
+            for theirs in beside
+            if theirs and theirs.trains
+        )
+    return False
+
+
+def is_split_folder(folder: Path, root: Path) -> bool:
+    """Whether a folder of the corpus at `root` is named after a split, and not after a speaker."""
+    if folder == root:
+        return bool(_folder_split(full_path(root), _Place.SOURCE))
+    mention = _mention(folder.name)
+    return bool(mention and (mention.trains or _folder_split(folder, _Place.INSIDE)))
+
+
+class _SplitNames:
+    """The nearest name decides: the manifest's, then those of folders from the inside out."""
+
+    def __init__(self, source: Path, read: Callable[[], Iterable[Utterance | Problem]]) -> None:
+        self._source, self._is_folder, self._read = full_path(source), source.is_dir(), read
+        self._root = self._source if self._is_folder else self._source.parent
+        self._upwards = functools.lru_cache(4096)(self._nearest)
+        self._manifest = functools.lru_cache(16)(self._describe)
+
+    def split(self, item: Utterance) -> str | None:
+        named, folder = self._manifest(item.manifest)
+        if named:
+            return named
+        audio = full_path(item.location)
+        below = _is_below(audio, folder)
+        own = self._upwards(audio.parent, folder if below else None)
+        in_corpus = below and (self._is_folder or _is_below(audio, self._source))
+        # A manifest may list audio from anywhere, so the audio's folders count only if they differ.
+        if own and below and (in_corpus or self._folders_differ):
+            return own
+        if around := self._upwards(folder, None):
+            return around
+        if own and self._folders_differ:
+            return own
+        named = file_split(audio)
+        return named if named and self._files_name_training_set else None
+
+    def _describe(self, manifest: Path | None) -> tuple[str | None, Path]:
+        """The split that a manifest is named after, and its folder."""
+        path = full_path(manifest) if manifest else self._source
+        return (None, path) if path == self._root else (file_split(path), path.parent)
+
+    def _nearest(self, folder: Path, stop: Path | None) -> str | None:
+        if folder == stop or folder == folder.parent:
+            return None
+        place = _Place.INSIDE if _is_below(folder, self._root) else _Place.OUTSIDE
+        if folder == self._root:
+            place = _Place.SOURCE if self._is_folder else _Place.AROUND_MANIFEST
+        return _folder_split(folder, place) or self._upwards(folder.parent, stop)
+
+    def _all_audio(self) -> Iterator[Path]:
+        return (full_path(item.location) for item in self._read() if isinstance(item, Utterance))
+
+    @functools.cached_property
+    def _folders_differ(self) -> bool:
+        splits = (self._upwards(audio.parent, None) for audio in self._all_audio())
+        first = next(splits)
+        return any(split != first for split in splits)
+
+    @functools.cached_property
+    def _files_name_training_set(self) -> bool:
+        """`test_1.wav` is held out if there is a `train_1.wav`. Alone, it is just a name."""
+        mentions = (_mention(audio.name) for audio in self._all_audio())
+        return any(mention.trains and mention.plain for mention in mentions if mention)
+
+
+def _is_below(path: Path, folder: Path) -> bool:
+    return str(path).startswith(str(folder).rstrip("/") + "/")
+
+
+def with_splits(read: Callable[..., Items]) -> Callable[..., Items]:
+    """Makes a reader hold out what names mark as held out. Validation is drawn from the rest."""
+
+    @functools.wraps(read)
+    def reading(source: Path, **options: Any) -> Items:
+        names = _SplitNames(source, lambda: read(source, **options))
+        for item in read(source, **options):
+            if isinstance(item, Utterance):
+                named = None if item.split else names.split(item)
+                split = item.split or (None if named == "train" else named)
+                item = replace(item, split=split, manifest=item.manifest or source)
+            yield item
+
+    return reading

@@ -1,0 +1,81 @@
+"""WebDataset tars, in which `<key>.wav` goes with `<key>.txt`, `<key>.json` or both."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+from unistream_jax.audio.recording import Recording
+from unistream_jax.corpus.readers.audio_index import is_audio, list_files, tar_members
+from unistream_jax.corpus.readers.json_stream import json_object
+from unistream_jax.corpus.readers.manifests import read_each
+from unistream_jax.corpus.readers.rows import (
+    TEXT,
+    Row,
+    as_row,
+    column_name,
+    first_value,
+    row_utterance,
+)
+from unistream_jax.corpus.readers.split_names import Items, with_splits
+from unistream_jax.corpus.readers.text_files import MAX_LINE_CHARACTERS, decoded, each
+from unistream_jax.data.utterance import Problem, Utterance
+from unistream_jax.errors import UserError
+
+_FIELDS = (*TEXT, "lab", "json", "speaker", "speakerid", "spk", "spkid", "language", "lang")
+_Sample = dict[str, Recording]  # By the rest of the name, after the key.
+
+
+@with_splits
+def read_webdataset(source: Path) -> Items:
+    paths = list_files(source, ".tar", ".tar.gz", ".tgz") if source.is_dir() else [source]
+    return read_each(source, paths, tar_utterances)
+
+
+def tar_utterances(path: Path) -> Items:
+    """A key ends at the first dot of a file's name, unless that would join two recordings."""
+    samples = defaultdict[str, _Sample](dict)
+    try:
+        for found in tar_members(path):
+            name = PurePosixPath(found.member[0] if found.member else "")
+            key, dot, rest = name.name.partition(".")
+            samples[str(name.parent / key)][dot + rest] = found
+    except UserError as error:
+        if not samples:
+            raise
+        yield Problem(str(error))
+
+    def utterances(key: str) -> Iterator[Utterance]:
+        sample = samples[key]
+        audio = [rest for rest in sample if is_audio(key + rest)]
+        if not audio and key.lower().rpartition("/")[2] not in ("readme", "license"):
+            raise UserError("needs both its audio and its transcript")
+        stems = [rest.rpartition(".")[0] for rest in audio]
+        for rest, stem in zip(audio, stems, strict=True):
+            own = {x: found for x, found in sample.items() if x.startswith(f"{stem}.")}
+            shared = {x: found for x, found in sample.items() if x.count(".") == 1}
+            row = _row(archive, sample if len(audio) == 1 else shared | own)
+            yield row_utterance(row, sample[rest], key + (rest if stems.count(stem) > 1 else stem))
+
+    with path.open("rb") as archive:
+        yield from each(((f"{path}:{key}", key) for key in samples), utterances)
+
+
+def _row(archive: BinaryIO, sample: _Sample) -> Row:
+    """The JSON's fields, and a field for each other text file: `.txt`, `.speaker.txt`, `.spk`."""
+    described: Row = {}
+    row: Row = {}
+    for rest, found in sample.items():
+        names = [name for name in map(column_name, rest.split(".")) if name in _FIELDS]
+        if not names or not found.member or is_audio(found.member[0]):
+            continue
+        if found.member[2] > MAX_LINE_CHARACTERS:
+            raise UserError(f"its {rest} is over the limit of 64 MB")
+        archive.seek(found.member[1])
+        content = decoded(archive.read(found.member[2]))
+        if names[-1] == "json":
+            fields = json_object(content)
+            described |= as_row({key: fields[key] for key in fields if key != "_id"})
+        else:
+            row["txt" if names[0] == "lab" else names[0]] = " ".join(content.split())
+    return described | row | ({"text": text} if (text := first_value(row, TEXT)) else {})

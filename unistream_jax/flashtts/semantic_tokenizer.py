@@ -1,0 +1,68 @@
+"""Speech tokens at 25 a second, and a speaker vector, from log-mel frames."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from unistream_jax.audio.mel import MEL_BINS, MELS_PER_TOKEN
+from unistream_jax.layers.aggregator import Aggregator, AggregatorConfig
+from unistream_jax.layers.conv_stack import ConvStack, LogMel, by_token
+from unistream_jax.layers.dense import Linear
+from unistream_jax.layers.network import Network
+from unistream_jax.layers.quantizers import FSQ_LEVELS, finite_scalar_quantize
+from unistream_jax.losses.codec import unit
+from unistream_jax.registry import register_part
+from unistream_jax.schema import require_positive, require_range
+
+
+@register_part("flashtts/semantic_tokenizer")
+@dataclass(frozen=True)
+class SemanticConfig:
+    width: int = 768
+    blocks: int = 12
+    digits: int = 8  # There are 3 ** digits codes.
+    speaker: AggregatorConfig = AggregatorConfig(features=192)
+    voice_tokens: int = 250  # A speaker vector is of this much speech, at most.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width", "blocks", "voice_tokens")
+        require_range(self, 1, 10, "digits")
+
+    @property
+    def codes(self) -> int:
+        return FSQ_LEVELS**self.digits
+
+    def init_params(self, key: PRNGKeyArray) -> PyTree:
+        return SemanticTokenizer(self).init(key, jnp.zeros((1, MELS_PER_TOKEN, MEL_BINS)))["params"]
+
+
+class SemanticTokenizer(Network):
+    """Frames of zeros are padding, and change no other frame's result."""
+
+    config: SemanticConfig
+    dtype: Any = jnp.float32
+
+    def setup(self) -> None:
+        config = self.config
+        self.encoder = ConvStack(config.width, config.blocks, config.digits)
+        self.tap = Linear(config.speaker.transformer.width, bias=True)
+        self.aggregator = Aggregator(config.speaker)
+
+    def __call__(
+        self, log_mel: LogMel
+    ) -> tuple[Int[Array, "batch tokens"], Float[Array, "batch speaker"]]:
+        return self.quantize(log_mel)[1], self.speaker(log_mel)
+
+    def quantize(
+        self, log_mel: LogMel
+    ) -> tuple[Float[Array, "batch tokens digits"], Int[Array, "batch tokens"]]:
+        x, present = by_token(log_mel)
+        return finite_scalar_quantize(self.encoder(x.astype(self.dtype), present))
+
+    def speaker(self, log_mel: LogMel) -> Float[Array, "batch speaker"]:
+        """A unit vector."""
+        x, present = by_token(log_mel[:, : self.config.voice_tokens * MELS_PER_TOKEN])
+        return unit(self.aggregator(nn.relu(self.tap(x.astype(self.dtype))), present))

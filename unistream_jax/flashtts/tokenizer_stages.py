@@ -1,0 +1,236 @@
+"""The stages that train the speech tokenizer and store a data set's tokens."""
+
+import functools
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from unistream_jax.audio.mel import BATCH_MELS, HOP, MELS_PER_TOKEN, compress, token_bucket
+from unistream_jax.batching import in_buckets
+from unistream_jax.corpus.encoding import Encoding, View
+from unistream_jax.corpus.parts import run_parts
+from unistream_jax.data import shards
+from unistream_jax.data.augment import Augmentation
+from unistream_jax.data.ctc_batches import (
+    CtcBatch,
+    CtcSampler,
+    centred_clip,
+    magnitude_columns,
+    require_ctc_length,
+)
+from unistream_jax.data.rejections import DataRequirement, Sample
+from unistream_jax.data.shards import DataSet, Split
+from unistream_jax.data.share import Share
+from unistream_jax.errors import UserError, first_line
+from unistream_jax.flashtts.batches import token_columns
+from unistream_jax.flashtts.objectives import SemanticObjective
+from unistream_jax.flashtts.semantic_tokenizer import SemanticConfig, SemanticTokenizer
+from unistream_jax.folders import is_finished
+from unistream_jax.layers.execution import compute_dtype, on_device
+from unistream_jax.locations import locate
+from unistream_jax.progress import say
+from unistream_jax.recipes.corpus_stages import Hosts
+from unistream_jax.recipes.experiment import DataStage, Run
+from unistream_jax.recipes.fingerprints import path_fingerprints
+from unistream_jax.recipes.model_stage import ModelStage
+from unistream_jax.schema import require_positive
+from unistream_jax.train import hosts
+from unistream_jax.train.feed import Feed
+from unistream_jax.train.state import Learner
+from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class SemanticTokenizerStage(DataStage, ModelStage):
+    name: str = "tokenizer"
+    model: SemanticConfig = SemanticConfig()
+    row_tokens: int = 750
+    augmentation: Augmentation = Augmentation(delay=True)
+    # Where to store the mel frames once, for hosts whose cores cannot decode fast enough.
+    mel_folder: str | None = None
+
+    frozen_afterwards = True
+
+    def __post_init__(self) -> None:
+        CtcSampler.check_size(self.rows, self.row_tokens)
+
+    def data_requirements(self, run: Run) -> list[DataRequirement]:
+        limits = {f"{self.name}.row_tokens": self.row_tokens}
+        return [DataRequirement(self.name, run.sample(self.name), limits, require_ctc_length)]
+
+    def starting_point(self, run: Run) -> ModelFolder:
+        return ModelFolder(ModelConfig(semantic_tokenizer=self.model), {})
+
+    def learner(self, run: Run, start: ModelFolder) -> Learner:
+        dtype = compute_dtype(self.training.precision)
+        objective = SemanticObjective(SemanticTokenizer(self.model, dtype))
+        weights = {"mel": 5.0, "contrast": 0.2, "code_perplexity": 0.0}
+        return Learner(objective.init, objective, weights, work=CtcBatch.work, couples_rows=True)
+
+    def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
+        data, stored = run.data(self), bool(self.mel_folder)
+        splits = (self._with_mels(data) if stored else data).training_splits
+        sources = CtcSampler.of(splits, self.row_tokens, self.augmentation, stored)
+        rows = sources["train"]
+        say(f"{self.name}: {len(rows.usable)} of {len(rows.split)} have text and fit a row")
+        count = self.rows
+        return self.drawn(run, sources, lambda source, key: source.batch(count, key, share))
+
+    def input_seconds(self, run: Run) -> float:
+        return CtcSampler.seconds(self.rows, self.row_tokens, bool(self.mel_folder))
+
+    def blank_batch(self, start: ModelFolder) -> CtcBatch:
+        return CtcBatch.empty(self.rows, self.row_tokens)
+
+    def _with_mels(self, data: DataSet) -> DataSet:
+        """The same utterances in the same order. Other runs on these data find them there."""
+        out = locate(str(self.mel_folder)) / data.fingerprint[:16]
+        if hosts.on_leader(lambda: is_finished(out)):
+            return DataSet(out)
+        job = Encoding(
+            data,
+            copies=1,
+            views=lambda split, index: [(split.labels[index], centred_clip(split, index).mel)],
+            columns=lambda group: [magnitude_columns(mel) for _, mel in group],
+        )
+        return run_parts(job, out, f"{self.name}: mel frames", None, Hosts())
+
+
+_OUTSIDE_CODES, _OUTSIDE_FEATURES = 6561, 192
+_SLACK_TOKENS = 3  # Tokenizers differ in how they treat a clip's ends.
+
+Coded = tuple[Int[np.ndarray, " tokens"], Float[np.ndarray, " speaker"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokensStage(DataStage):
+    """By the stage `tokenizer`; or read from `<outside>/<utterance id>.npz`, made elsewhere.
+
+    It stores `views` augmented copies of each training utterance, and validation as it is.
+    """
+
+    name: str = "tokens"
+    tokenizer: str | None = "tokenizer"
+    outside: str = ""
+    views: int = 1
+    augmentation: Augmentation = Augmentation()
+    keep_mel: bool = True  # Only the token-to-mel network needs it.
+    jobs: int | None = None  # Threads on each host; by default, one a core.
+
+    output = "data"
+    output_format = shards.FORMAT
+    on_all_hosts = True
+
+    def __post_init__(self) -> None:
+        require_positive(self, "views")
+        if bool(self.tokenizer) == bool(self.outside):
+            raise UserError("takes either `tokenizer` or `outside`")
+        if self.outside and (self.views, self.augmentation) != (1, Augmentation()):
+            raise UserError("tokens made elsewhere cannot be augmented")
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.tokenizer,) if self.tokenizer else ()
+
+    def outside_inputs(self) -> dict[str, str]:
+        return path_fingerprints([self.outside], r".*\.npz")
+
+    def check(self, run: Run) -> None:
+        if self.views > 1 and self.augmentation == Augmentation():
+            raise UserError(f"{self.name}.views has no effect without an augmentation")
+        super().check(run)
+        self.maker(run)
+
+    def sample(self, run: Run) -> Sample:
+        return super().sample(run).augmented(self.augmentation)
+
+    def maker(self, run: Run) -> ModelFolder:
+        """The networks that make these tokens; none for outside ones."""
+        model = run.model(self.tokenizer) if self.tokenizer else ModelFolder(ModelConfig(), {})
+        if self.tokenizer and model.config.semantic_tokenizer is None:
+            raise UserError(f"{self.name}: '{self.tokenizer}' has no semantic tokenizer")
+        return model
+
+    def sizes(self, run: Run) -> tuple[int, int]:
+        """How many codes there are, and how many values in a speaker vector."""
+        config = self.maker(run).config.semantic_tokenizer
+        return (
+            (config.codes, config.speaker.features)
+            if config
+            else (_OUTSIDE_CODES, _OUTSIDE_FEATURES)
+        )
+
+    def run(self, run: Run) -> None:
+        code = _Coder(self.maker(run)) if self.tokenizer else self._read_outside
+
+        def columns(group: list[View]) -> list[dict[str, bytes]]:
+            mels = (mel if self.keep_mel else None for _, mel in group)
+            return [token_columns(*x, mel) for x, mel in zip(code(group), mels, strict=True)]
+
+        views = functools.partial(self._views, seed=run.experiment.seed)
+        job = Encoding(run.data(self), self.views, views, columns)
+        run_parts(job, run.output(self.name), self.name, self.jobs, Hosts())
+
+    def _views(self, split: Split, index: int, seed: int) -> Iterator[View]:
+        clip, rng = centred_clip(split, index), np.random.default_rng([seed, index])
+        augments = split.name == "train" and self.augmentation != Augmentation()
+        for view in (
+            (self.augmentation(clip, rng) for _ in range(self.views)) if augments else [clip]
+        ):
+            mel = np.pad(compress(view.mel), ((0, -len(view.mel) % MELS_PER_TOKEN), (0, 0)))
+            yield replace(split.labels[index], samples=len(mel) * HOP, words=view.words), mel
+
+    def _read_outside(self, views: list[View]) -> list[Coded]:
+        folder = Path(self.outside)
+        return [_read_npz(folder, label.id, len(mel) // MELS_PER_TOKEN) for label, mel in views]
+
+
+def _read_npz(folder: Path, identifier: str, count: int) -> Coded:
+    path = folder / f"{identifier.lstrip('/')}.npz"
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            tokens, speaker = arrays["tokens"].ravel(), arrays["speaker"].ravel()
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path}: needs the arrays `tokens` and `speaker` ({first_line(error)})"
+        ) from None
+    if not len(tokens) or abs(len(tokens) - count) > _SLACK_TOKENS:
+        raise UserError(f"{path}: has {len(tokens)} tokens; at 25 a second the audio needs {count}")
+    if tokens.dtype.kind not in "iu" or not 0 <= tokens.min() <= tokens.max() < _OUTSIDE_CODES:
+        raise UserError(f"{path}: tokens must be integers in 0..{_OUTSIDE_CODES - 1}")
+    if (
+        speaker.dtype.kind != "f"
+        or len(speaker) != _OUTSIDE_FEATURES
+        or not np.isfinite(speaker).all()
+    ):
+        raise UserError(f"{path}: speaker must be {_OUTSIDE_FEATURES} finite floats")
+    return np.pad(tokens, (0, _SLACK_TOKENS), "edge")[:count], speaker
+
+
+class _Coder:
+    """Batches clips of like length. Each power of 2 compiles once."""
+
+    def __init__(self, model: ModelFolder) -> None:
+        assert model.config.semantic_tokenizer is not None
+        tokenizer = SemanticTokenizer(model.config.semantic_tokenizer)
+        self._params = on_device(model.params["semantic_tokenizer"])
+        self._run = jax.jit(lambda params, log_mel: tokenizer.with_params(params)(log_mel))
+
+    def __call__(self, views: list[View]) -> list[Coded]:
+        def run(batch: np.ndarray) -> Iterator[Coded]:
+            return zip(*jax.device_get(self._run(self._params, batch)), strict=True)
+
+        coded = in_buckets(run, [mel for _, mel in views], token_bucket, BATCH_MELS)
+        counts = (len(mel) // MELS_PER_TOKEN for _, mel in views)
+        return [(tokens[:n], speaker) for (tokens, speaker), n in zip(coded, counts, strict=True)]
+
+
+def tokens_stage(run: Run, name: str) -> TokensStage:
+    if not isinstance(stage := run.experiment[name], TokensStage):
+        raise UserError(f"the stage '{name}' makes no speech tokens")
+    return stage

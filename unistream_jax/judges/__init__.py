@@ -1,1 +1,0 @@
-"""Outside models that align and score speech. The only package that imports torch."""

@@ -1,1 +1,0 @@
-"""Configs, modules and presets."""

@@ -1,1 +1,0 @@
-"""CycleCodec: content codes and a speaker vector, kept apart by swapping speakers and back."""

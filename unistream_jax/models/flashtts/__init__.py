@@ -1,1 +1,0 @@
-"""FlashTTS: stacked tracks, multi-token prediction and a mean-flow decoder."""

@@ -1,1 +1,0 @@
-"""Speech tokenizers: 7.5 frames/s of acoustic latents and semantic features."""

@@ -1,1 +1,0 @@
-"""Uni-Stream: one causal transformer with a text head and a diffusion head."""

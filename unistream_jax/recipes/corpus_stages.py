@@ -1,0 +1,217 @@
+"""The stages that make a data set, label it and train an aligner for it."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from unistream_jax.audio.files import encode_flac
+from unistream_jax.corpus.label import Labelling, label
+from unistream_jax.corpus.parts import Workers
+from unistream_jax.corpus.prepare import prepare
+from unistream_jax.corpus.readers.formats import reader
+from unistream_jax.corpus.readers.piper import synthesize_corpus
+from unistream_jax.corpus.readers.splits import chance
+from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.sources import source_fingerprint
+from unistream_jax.data import shards
+from unistream_jax.data.augment import Augmentation
+from unistream_jax.data.ctc_batches import CtcBatch, CtcSampler, require_ctc_length
+from unistream_jax.data.labels import Label
+from unistream_jax.data.rejections import DataRequirement
+from unistream_jax.data.shard_writer import write_data_set
+from unistream_jax.data.shards import DataSet
+from unistream_jax.data.share import Share
+from unistream_jax.data.utterance import Utterance
+from unistream_jax.errors import UserError
+from unistream_jax.layers.execution import compute_dtype
+from unistream_jax.locations import locate
+from unistream_jax.progress import tracked
+from unistream_jax.recipes.experiment import DataStage, Run, Stage
+from unistream_jax.recipes.fingerprints import path_fingerprints
+from unistream_jax.recipes.model_stage import ModelStage
+from unistream_jax.schema import require_positive
+from unistream_jax.speech.ctc_aligner import CtcAlignerConfig, CtcAlignerObjective
+from unistream_jax.train import hosts
+from unistream_jax.train.feed import Feed
+from unistream_jax.train.state import Learner
+from unistream_jax.weights.model_folder import ModelFolder
+
+
+class Hosts(Workers):
+    on_leader = staticmethod(hosts.on_leader)
+    on_each = staticmethod(hosts.on_each)
+
+    def __init__(self) -> None:
+        self.rank, self.size = jax.process_index(), jax.process_count()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareStage(Stage):
+    """`sources` are `gs://` paths, or local ones that every host sees."""
+
+    name: str = "prepare"
+    sources: tuple[str, ...] = ()
+    format: str | None = None  # By default, it is detected.
+    subset: str | None = None
+    split: str | None = None  # For all utterances, in place of the corpus's own.
+    language: str = ""  # Of the utterances whose corpus names none.
+    validation_share: float = 0.1
+    aligner: str | None = None
+    jobs: int | None = None  # Threads on each host; by default, one a core.
+
+    output = "data"
+    output_format = shards.FORMAT
+    on_all_hosts = True
+    redoes_changed_parts = True
+
+    def __post_init__(self) -> None:
+        reader(self.format, self.subset)
+        for source in self.sources:  # Now, and not after the job has waited in a queue.
+            locate(source)
+
+    @property
+    def loads_pytorch(self) -> bool:
+        return self.aligner is not None
+
+    def outside_inputs(self) -> dict[str, str]:
+        found = path_fingerprints([self.aligner])
+        with contextlib.suppress(UserError):  # The corpus is gone.
+            sources = [*map(locate, self.sources)]
+            found[", ".join(self.sources)] = source_fingerprint(sources, self.format, self.subset)
+        return found
+
+    def run(self, run: Run) -> None:
+        if not self.sources:
+            raise UserError(f"name the corpus, as in: {self.name}.sources='[\"/data/corpus\"]'")
+        prepare(
+            [*map(locate, self.sources)],
+            self.format,
+            run.output(self.name),
+            self.validation_share,
+            self.aligner,
+            subset=self.subset,
+            split=self.split,
+            language=self.language,
+            jobs=self.jobs,
+            crew=Hosts(),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelStage(Stage):
+    """Labels the stage `source`. Under the name `corpus`, it is the data of the later stages."""
+
+    name: str = "corpus"
+    source: str = "prepare"
+    settings: Labelling = Labelling()
+    jobs: int | None = None
+
+    output = "data"
+    output_format = shards.FORMAT
+    on_all_hosts = True
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.source,)
+
+    def outside_inputs(self) -> dict[str, str]:
+        settings = self.settings
+        reference = path_fingerprints([settings.reference], re.escape(shards.FORMAT.header))
+        return reference | path_fingerprints([*settings.hypotheses, *settings.times])
+
+    @property
+    def loads_pytorch(self) -> bool:
+        return True
+
+    def run(self, run: Run) -> None:
+        data = DataSet(run.output(self.source))
+        label(data, run.output(self.name), self.settings, self.jobs, Hosts())
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignerStage(DataStage, ModelStage):
+    """Trains the project's own aligner. It needs transcripts, in any language, and no times."""
+
+    name: str = "aligner"
+    model: CtcAlignerConfig = CtcAlignerConfig()
+    row_tokens: int = 450
+    augmentation: Augmentation = Augmentation(delay=True)
+
+    def __post_init__(self) -> None:
+        CtcSampler.check_size(self.rows, self.row_tokens)
+
+    def data_requirements(self, run: Run) -> list[DataRequirement]:
+        limits = {f"{self.name}.row_tokens": self.row_tokens}
+        return [DataRequirement(self.name, run.sample(self.name), limits, require_ctc_length)]
+
+    def starting_point(self, run: Run) -> ModelFolder:
+        return ModelFolder({"speller": self.model})
+
+    def learner(self, run: Run, start: ModelFolder) -> Learner:
+        objective = CtcAlignerObjective(self.model, compute_dtype(self.training.precision))
+        return Learner(start.init_params, objective, work=CtcBatch.work)
+
+    def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
+        sources = CtcSampler.of(run.data(self).training_splits, self.row_tokens, self.augmentation)
+        return self.drawn(run, sources, lambda source, key: source.batch(self.rows, key, share))
+
+    def input_seconds(self, run: Run) -> float:
+        return CtcSampler.seconds(self.rows, self.row_tokens)
+
+    def blank_batch(self, start: ModelFolder) -> CtcBatch:
+        return CtcBatch.empty(self.rows, self.row_tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PiperCorpusStage(Stage):
+    """Two Piper voices read sentences, digit strings and random word orders."""
+
+    name: str = "corpus"
+    utterances: int = 1400
+    held_out: int = 80  # In each of the splits validation, test-words and test-sentences.
+    output = "data"
+
+    def __post_init__(self) -> None:
+        require_positive(self, "utterances", "held_out")
+
+    def run(self, run: Run) -> None:
+        corpus = synthesize_corpus(self.utterances, self.held_out, run.experiment.seed)
+        store_utterances(corpus, run.output(self.name), self.utterances + 3 * self.held_out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HumCorpusStage(Stage):
+    """Four hummed words in two voices."""
+
+    name: str = "corpus"
+    utterances: int = 100
+    languages: tuple[str, ...] | None = None  # Of "up" and "down", which hum a text differently.
+    output = "data"
+
+    def __post_init__(self) -> None:
+        require_positive(self, "utterances")
+
+    def run(self, run: Run) -> None:
+        corpus = list(hum_corpus(self.utterances, run.experiment.seed, self.languages or ("",)))
+        by_chance = sorted(corpus, key=lambda item: chance(item.id))
+        held_out = {item.id for item in by_chance[: len(corpus) // 5]}
+        split = (replace(x, split="validation") if x.id in held_out else x for x in corpus)
+        store_utterances(split, run.output(self.name), len(corpus))
+
+
+def store_utterances(corpus: Iterable[Utterance], out: Path, total: int | None = None) -> DataSet:
+    """For utterances that hold their samples."""
+    with write_data_set(out) as writer:
+        for item in tracked(corpus, "corpus", total):
+            assert isinstance(item.audio, np.ndarray)
+            untimed = item.text if item.words is None else ""
+            label = Label(
+                item.id, item.speaker, len(item.audio), item.words, untimed, item.language
+            )
+            writer.add(item.split or "train", label, audio=encode_flac(item.audio))
+    return DataSet(out)

@@ -1,1 +1,0 @@
-"""FlashTTS's stages."""

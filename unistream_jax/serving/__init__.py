@@ -1,0 +1,1 @@
+"""What the systems' sessions share: pools, slots and inference weights."""

@@ -1,0 +1,1 @@
+"""Networks that belong to no one system: speech tokenizers, the vocoder and the aligner."""

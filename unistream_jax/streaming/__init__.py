@@ -1,1 +1,0 @@
-"""Jitted decode steps and the sessions over them."""

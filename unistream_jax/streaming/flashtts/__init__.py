@@ -1,1 +1,0 @@
-"""FlashTTS as a stream: text to speech tokens to mel frames to audio."""

@@ -1,0 +1,1 @@
+"""Pretrained PyTorch models, for evaluation and labelling. Nothing else imports torch."""

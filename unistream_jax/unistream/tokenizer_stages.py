@@ -1,0 +1,209 @@
+"""The stages that train the tokenizers and encode a data set's latents."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+from jaxtyping import PyTree
+
+from unistream_jax.audio.loudness import normalize_loudness
+from unistream_jax.audio.mel import HOP, MEL_BINS, MELS_PER_FRAME
+from unistream_jax.audio.timebase import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Samples
+from unistream_jax.corpus.encoding import Encoding, View
+from unistream_jax.corpus.parts import run_parts
+from unistream_jax.data import costs, shards
+from unistream_jax.data.augment import Augmentation
+from unistream_jax.data.rejections import Sample
+from unistream_jax.data.shards import Split
+from unistream_jax.data.share import Share
+from unistream_jax.errors import UserError
+from unistream_jax.layers.execution import compute_dtype
+from unistream_jax.recipes.corpus_stages import Hosts
+from unistream_jax.recipes.experiment import DataStage, DryRun, Run
+from unistream_jax.recipes.model_stage import LearningStage
+from unistream_jax.schema import require_positive
+from unistream_jax.speech.batch_encoder import BatchEncoder
+from unistream_jax.speech.spectral import SpectralConfig, principal_components
+from unistream_jax.speech.tokenizer import resynthesize
+from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.train import hosts
+from unistream_jax.train.feed import Feed
+from unistream_jax.train.state import Learner
+from unistream_jax.unistream.feed import encode_latents
+from unistream_jax.unistream.tokenizer_objective import (
+    LabelledMels,
+    MelRows,
+    SpectralObjective,
+    TokenizerBatch,
+    read_clip,
+)
+from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+
+_PRINCIPAL_FRAMES = 12_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerStage(DataStage, LearningStage):
+    name: str = "tokenizer"
+    model: SpectralConfig = SpectralConfig()
+    text_tokens: int = 1024  # At most; a small corpus needs fewer.
+    vae_rows: int = 8  # Per step, over all devices.
+    semantic_rows: int = 16
+    row_frames: int = 24
+    vae_augmentation: Augmentation = Augmentation(delay=True)
+    semantic_augmentation: Augmentation = Augmentation(delay=True)
+    loss_weights: dict[str, float] = field(default_factory=lambda: {"mel": 5.0, "kl": 0.05})
+
+    frozen_afterwards = True
+
+    def __post_init__(self) -> None:
+        require_positive(self, "vae_rows", "semantic_rows", "row_frames", "text_tokens")
+
+    @property
+    def batch_rows(self) -> dict[str, int]:
+        return {"vae_rows": self.vae_rows, "semantic_rows": self.semantic_rows}
+
+    def with_more_rows(self, factor: int) -> Self:
+        vae_rows, semantic_rows = factor * self.vae_rows, factor * self.semantic_rows
+        return replace(self, vae_rows=vae_rows, semantic_rows=semantic_rows)
+
+    def starting_point(self, run: Run) -> ModelFolder:
+        if (data := run.known_data(self)) is None:
+            return ModelFolder(ModelConfig(self.model), {}, TextTokenizer.of_size(self.text_tokens))
+        split, rng = data["train"], np.random.default_rng(run.seed(self.name))
+        words = [word.text for label in split.sample_labels() for word in label.words or ()]
+        text = TextTokenizer.train(words, self.text_tokens)
+        if isinstance(run, DryRun):
+            return ModelFolder(ModelConfig(self.model), {}, text)
+        rows = MelRows(split, text, self.row_frames)
+        count = _PRINCIPAL_FRAMES // self.row_frames + 1
+        sample = np.stack([rows.plain(self.vae_augmentation, rng) for _ in range(count)])
+        # From one host, since another CPU might give an eigenvector the other sign.
+        start = hosts.from_leader({"speech_tokenizer": principal_components(sample)})
+        return ModelFolder(ModelConfig(self.model), start, text)
+
+    def learner(self, run: Run, start: ModelFolder) -> Learner:
+        dtype = compute_dtype(self.training.precision)
+        objective = SpectralObjective(self.model.module(), start.text.size + 1, dtype)
+        return Learner(
+            objective.init,
+            objective,
+            {"speaking_errors": 0.0},
+            warm_start=start.params,
+            frozen=lambda name: "/principal/" in name,
+            work=TokenizerBatch.work,
+        )
+
+    def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
+        splits = run.data(self).training_splits
+        rows = {name: MelRows(split, start.text, self.row_frames) for name, split in splits.items()}
+
+        def previews(params: PyTree) -> dict[str, Samples]:
+            samples = splits["train"].audio(0)[: 3 * SAMPLE_RATE]
+            return {
+                "resynthesis": resynthesize(
+                    self.model.module(), params["speech_tokenizer"], samples
+                )
+            }
+
+        feed = self.drawn(run, rows, lambda source, key: self._batch(source, key, share))
+        return replace(feed, previews=previews)
+
+    def input_seconds(self, run: Run) -> float:
+        clips = 1 + self.row_frames / FRAME_RATE / costs.UTTERANCE_SECONDS
+        seconds = (self.vae_rows + self.semantic_rows) * clips * costs.UTTERANCE_SECONDS
+        return seconds * (costs.AUDIO_SECOND + costs.MEL_SECOND)
+
+    def blank_batch(self, start: ModelFolder) -> TokenizerBatch:
+        mels = np.zeros((self.vae_rows, self.row_frames * MELS_PER_FRAME, MEL_BINS), np.float32)
+        labelled = LabelledMels.empty(self.semantic_rows, self.row_frames)
+        return TokenizerBatch(mels, np.zeros(self.vae_rows, np.int32), labelled)
+
+    def _batch(self, rows: MelRows, key: tuple[int, ...], share: Share) -> TokenizerBatch:
+        light, hard = self.vae_augmentation, self.semantic_augmentation
+        if rows.split.name != "train":
+            light = hard = Augmentation()
+
+        def rng(part: int, row: int) -> np.random.Generator:
+            return np.random.default_rng([*key, part, row])
+
+        own = share.of(self.vae_rows)
+        plain = np.stack([rows.plain(light, rng(1, row)) for row in own])
+        labelled = [rows.labelled(hard, rng(2, row)) for row in share.of(self.semantic_rows)]
+        stacked = LabelledMels(*map(np.stack, zip(*labelled, strict=True)))
+        return TokenizerBatch(plain, np.array(own, np.int32), stacked)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentsStage(DataStage):
+    """Stores `views` augmented copies of each training utterance, and validation as it is.
+
+    TTS wants `normalize_loudness`. ASR does not: a stream's loudness is unknown until it ends.
+    """
+
+    tokenizer: str = "tokenizer"
+    normalize_loudness: bool
+    views: int = 1
+    augmentation: Augmentation | None = None
+    jobs: int | None = None  # Threads on each host; by default, one a core.
+
+    output = "data"
+    output_format = shards.FORMAT
+    on_all_hosts = True
+
+    def __post_init__(self) -> None:
+        require_positive(self, "views")
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.tokenizer,)
+
+    def check(self, run: Run) -> None:
+        if self.views > 1 and self.augmentation is None:
+            raise UserError(f"{self.name}.views has no effect without an augmentation")
+        super().check(run)
+        if (tokenizer := run.model(self.tokenizer).config.speech_tokenizer) is None:
+            raise UserError(f"{self.name}: '{self.tokenizer}' has no speech tokenizer")
+        others = replace(self.augmentation or Augmentation(), gain_db=0.0)
+        if others != Augmentation() and not isinstance(tokenizer, SpectralConfig):
+            raise UserError(f"{self.name}: of the augmentations, only gain_db works on waveforms")
+
+    def sample(self, run: Run) -> Sample:
+        return super().sample(run).augmented(self.augmentation or Augmentation())
+
+    def run(self, run: Run) -> None:
+        data, model = run.data(self), run.model(self.tokenizer)
+        assert model.config.speech_tokenizer is not None
+        encoder = BatchEncoder(model.config.speech_tokenizer, model.params["speech_tokenizer"])
+        views = self._mel_views if encoder.reads_mel else self._waveform_views
+
+        def columns(group: list[View]) -> list[dict[str, bytes]]:
+            return [{"latents": encode_latents(x)} for x in encoder([clip for _, clip in group])]
+
+        job = Encoding(
+            data, self.views, functools.partial(views, seed=run.experiment.seed), columns
+        )
+        run_parts(job, run.output(self.name), self.name, self.jobs, Hosts())
+
+    def _mel_views(self, split: Split, index: int, seed: int) -> Iterator[View]:
+        label, clip = split.labels[index], read_clip(split, index, self.normalize_loudness)
+        if split.name != "train" or self.augmentation is None:
+            yield label, clip.mel
+            return
+        rng = np.random.default_rng([seed, index])
+        for _ in range(self.views):
+            view = self.augmentation(clip, rng)
+            yield replace(label, samples=len(view.mel) * HOP, words=view.words), view.mel
+
+    def _waveform_views(self, split: Split, index: int, seed: int) -> Iterator[View]:
+        augmentation = self.augmentation or Augmentation()
+        samples = split.audio(index)
+        samples = normalize_loudness(samples) if self.normalize_loudness else samples
+        samples = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
+        rng = np.random.default_rng([seed, index])
+        augments = split.name == "train" and self.augmentation
+        for decibels in augmentation.gain_db * rng.uniform(-1, 1, self.views) if augments else [0]:
+            louder = samples * np.float32(10 ** (decibels / 20))
+            yield split.labels[index], louder / max(1, np.abs(louder).max())
