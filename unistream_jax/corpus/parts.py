@@ -5,7 +5,6 @@ Parts are fixed before the work starts, so no record depends on who made it, or 
 
 import abc
 import contextlib
-import hashlib
 import itertools
 import json
 import re
@@ -29,10 +28,10 @@ from unistream_jax.folders import (
     remove_if_empty,
     remove_own,
     remove_reserved,
-    write_whole,
 )
 from unistream_jax.locations import entries, is_remote
 from unistream_jax.progress import progress_bar, say
+from unistream_jax.resume import ResultFiles, digest
 from unistream_jax.threads import job_count, threaded
 from unistream_jax.work_lock import locked, remove_lock
 
@@ -118,18 +117,18 @@ def _plan(job: DataJob, out: Path, listing: list[str], name: str) -> list[tuple[
     (out / _PARTS).mkdir(exist_ok=True)
     found, present, todo = _part_files(out), {file for file, _ in entries(out)}, []
     planned, done, shards = _numbers(found), set[str](), _by_part(present)
+    receipts = ResultFiles(out / _PARTS)
     if taken := present & {SKIPPED, TALLY, FORMAT.header}:  # Now, and not after all the work.
         raise not_ours(out / min(taken))
     for number, (part, items) in enumerate(job.parts()):
-        text = json.dumps(part)
-        listing.append(key := f"{number}-{hashlib.sha256(text.encode()).hexdigest()[:16]}")
-        if f"{key}.done" in found and _is_current(out, key, present):
+        listing.append(key := f"{number}-{digest(part, 16)}")
+        if f"{key}.done" in found and receipts.is_finished(key, lambda x: _is_current(x, present)):
             done |= {f"{key}.json", f"{key}.done"}
             continue
         for path in (out / file for file in shards[number]):
             if number not in planned or not _is_shard(path):
                 raise not_ours(path)
-        (out / _PARTS / f"{key}.json").write_text(text)
+        (out / _PARTS / f"{key}.json").write_text(json.dumps(part))
         todo.append((key, items))
     # Receipts go first and plans last, so that a kill in between leaves no shard unaccounted for.
     stale = found - done
@@ -162,11 +161,12 @@ def _work(job: DataJob, out: Path, todo: list[tuple[str, int]], name: str, jobs:
         for (key, part), own in itertools.groupby(results, lambda result: result[0]):
             writer = PartWriter(scratch, out, _number(key))
             job.write(part, counted(own), writer)
-            write_whole(out / _PARTS / f"{key}.done", json.dumps(vars(writer.close())).encode())
+            ResultFiles(out / _PARTS)[key] = vars(writer.close())
 
 
 def _join(job: DataJob, out: Path, listing: list[str]) -> None:
-    receipts = job.revised(out, lambda: (_receipt(out, key) for key in listing))
+    stored = ResultFiles(out / _PARTS)
+    receipts = job.revised(out, lambda: (Receipt(**stored[key]) for key in listing))
     with _scratch() as scratch:
         if not join_parts(scratch, receipts, job.drawn_validation()).splits:
             causes = (scratch / SKIPPED).read_text().partition("\n")[0]
@@ -183,16 +183,9 @@ def _finish(out: Path) -> None:
     remove_if_empty(out / _PARTS)
 
 
-def _receipt(out: Path, key: str) -> Receipt:
-    return Receipt(**json.loads((out / _PARTS / f"{key}.done").read_bytes()))
-
-
-def _is_current(out: Path, key: str, present: set[str]) -> bool:
-    """Whether a finished part still has its receipt and its shards, and its inputs are the same."""
-    try:
-        receipt = _receipt(out, key)
-    except ValueError:
-        return False
+def _is_current(stored: dict[str, Any], present: set[str]) -> bool:
+    """Returns whether a finished part still has its shards, and its input files are unchanged."""
+    receipt = Receipt(**stored)
     names, versions = receipt.inputs.keys(), [*receipt.inputs.values()]
     waits = any(map(is_remote, names))
     found = threaded(file_version, names, REMOTE_READERS) if waits else map(file_version, names)

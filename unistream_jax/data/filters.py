@@ -1,15 +1,16 @@
 """Which labelled utterances are fit to train on."""
 
+import itertools
+from collections import Counter
 from dataclasses import dataclass
 
 from unistream_jax.audio.timebase import frames_until
 from unistream_jax.data.labels import Label
 from unistream_jax.errors import Rejected, UserError
 from unistream_jax.schema import require_positive, require_range
-from unistream_jax.text.tokenizer import TextTokenizer
-from unistream_jax.unistream.layouts import AsrLayout, SpecialTokens, TimeAlignedLayout, Vocabulary
 
-_LEXICON = Vocabulary(SpecialTokens(), TextTokenizer.empty())
+# The blocks of the Uni-Stream paper. A test keeps these in step with that system's layouts.
+_ASR_FRAMES, _ASR_LOOKAHEAD, _TTS_WORDS = 4, 3, 2
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,19 @@ class Filters:
             raise Rejected(f"over {self.max_disputed:.0%} of its words are disputed")
 
     def check_blocks(self, label: Label) -> None:
-        """By the paper's layouts. No text tokenizer is known yet, so a word counts as a token."""
-        ends = [frames_until(word.end, label.frames) for word in label.words or ()]
-        blocks = [[0]] * len(ends), ends, label.frames
-        AsrLayout(max_block_tokens=self.max_block_words).build(_LEXICON.special_tokens, *blocks)
-        TimeAlignedLayout(max_block_frames=self.max_block_frames).build(_LEXICON, *blocks)
+        """Checks the ASR and TTS blocks. No tokenizer is known yet, so a word is one token."""
+        frames = label.frames
+        ends = [frames_until(word.end, frames) for word in label.words or ()]
+        if not ends:
+            raise Rejected("no words")
+        last_step = (frames - _ASR_LOOKAHEAD) // _ASR_FRAMES
+        steps = (max(min((end - 1) // _ASR_FRAMES, last_step), 0) for end in ends)
+        if max(Counter(itertools.accumulate(steps, max)).values()) > self.max_block_words:
+            raise Rejected(f"a block has over {self.max_block_words} tokens")
+        cuts, inner = [0], ends[_TTS_WORDS - 1 : -1 : _TTS_WORDS]
+        if frames <= len(inner):
+            raise Rejected("fewer frames than blocks")
+        for latest, end in enumerate(inner, frames - len(inner)):  # Each block gets a frame.
+            cuts.append(min(max(end, cuts[-1] + 1), latest))
+        if max(b - a for a, b in itertools.pairwise([*cuts, frames])) > self.max_block_frames:
+            raise Rejected(f"a block has over {self.max_block_frames} frames")
