@@ -51,11 +51,11 @@ def packed_visibility(
 ) -> AttentionMask:
     """For rows that hold several sequences, told apart by `segments`."""
     same = segments[:, :, None] == segments[:, None, :]
-    view = _visibility(positions, positions, prefix, positions < prefix, same, window)
+    mask = _visibility(positions, positions, prefix, positions < prefix, same, window)
     packing = Packing(positions, segments, prefix, window)
     if not packing.windowed:
-        view = view._replace(capped_positions=None, prefix_keys=None)
-    return view._replace(packing=packing)
+        mask = mask._replace(capped_positions=None, prefix_keys=None)
+    return mask._replace(packing=packing)
 
 
 class KVCache(NamedTuple):
@@ -78,8 +78,8 @@ def reserve(
     ring = jnp.where(positions < prefix, positions, prefix + (positions - prefix) % (size - prefix))
     slots = jnp.where(jnp.arange(width) < counts[:, None], ring, size)
     stored = cache.stored.at[jnp.arange(len(slots))[:, None], slots].set(positions, mode="drop")
-    view = _visibility(positions, stored, prefix, stored < prefix, stored[:, None] >= 0, window)
-    return cache._replace(stored=stored, length=cache.length + counts), slots, view
+    mask = _visibility(positions, stored, prefix, stored < prefix, stored[:, None] >= 0, window)
+    return cache._replace(stored=stored, length=cache.length + counts), slots, mask
 
 
 class Rotation(NamedTuple):
@@ -110,13 +110,13 @@ def attend(
     prefix_queries: Float[Array, "batch heads queries head_dim"] | None,
     keys: Float[Array, "batch kv_heads keys head_dim"],
     values: Float[Array, "batch kv_heads keys head_dim"],
-    view: AttentionMask,
+    mask: AttentionMask,
     kernel: AttentionKernel = "xla",
 ) -> Float[Array, "batch heads queries head_dim"]:
-    """`prefix_queries` are the queries rotated to `view.capped_positions`."""
-    if view.packing and (kernel := choose_kernel(kernel, queries, view.packing.windowed)) != "xla":
+    """`prefix_queries` are the queries rotated to `mask.capped_positions`."""
+    if mask.packing and (kernel := choose_kernel(kernel, queries, mask.packing.windowed)) != "xla":
         rotated = [queries] if prefix_queries is None else [queries, prefix_queries]
-        return fused_attend(kernel, rotated, keys, values, view.packing)
+        return fused_attend(kernel, rotated, keys, values, mask.packing)
     batch, _, length, head_dim = queries.shape
 
     def score(q: Array) -> Array:
@@ -124,8 +124,8 @@ def attend(
         return jnp.einsum("bhqd,bhkd->bhqk", grouped, keys, preferred_element_type=jnp.float32)
 
     scores = score(queries)
-    if prefix_queries is not None and view.prefix_keys is not None:
-        scores = jnp.where(view.prefix_keys[:, None, None], score(prefix_queries), scores)
-    masked = jnp.where(view.mask[:, None], scores.reshape(batch, -1, length, keys.shape[2]), -1e30)
+    if prefix_queries is not None and mask.prefix_keys is not None:
+        scores = jnp.where(mask.prefix_keys[:, None, None], score(prefix_queries), scores)
+    masked = jnp.where(mask.mask[:, None], scores.reshape(batch, -1, length, keys.shape[2]), -1e30)
     weights = jax.nn.softmax(masked).astype(values.dtype).reshape(scores.shape)
     return jnp.einsum("bhqk,bhkd->bhqd", weights, values).reshape(queries.shape)

@@ -61,8 +61,8 @@ class LanguageModel(Network):
     ) -> Float[Array, "batch length vocabulary"]:
         """The next-token logits of plain text."""
         zeros, length = jnp.zeros_like(tokens), tokens.shape[1]
-        view = packed_visibility(zeros + jnp.arange(length), zeros, zeros, length)
-        return self.text_logits(self.backbone(self.embed_tokens(tokens), view))
+        mask = packed_visibility(zeros + jnp.arange(length), zeros, zeros, length)
+        return self.text_logits(self.backbone(self.embed_tokens(tokens), mask))
 
     def embed_tokens(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
         return self.tokens[tokens]

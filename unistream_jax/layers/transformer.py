@@ -85,8 +85,8 @@ def _join(batches: Sequence[Float[Array, "_rows _length width"]]) -> Float[Array
     return jnp.concatenate([x.reshape(groups, -1, x.shape[-1]) for x in batches], axis=1)
 
 
-def _split(joined: Float[Array, "_ _ width"], views: Sequence[AttentionMask]) -> list[Array]:
-    shapes = [view.positions.shape for view in views]
+def _split(joined: Float[Array, "_ _ width"], masks: Sequence[AttentionMask]) -> list[Array]:
+    shapes = [mask.positions.shape for mask in masks]
     parts = jax.lax.split(joined, [math.prod(shape) // len(joined) for shape in shapes], axis=1)
     return [part.reshape(*shape, -1) for part, shape in zip(parts, shapes, strict=True)]
 
@@ -94,7 +94,7 @@ def _split(joined: Float[Array, "_ _ width"], views: Sequence[AttentionMask]) ->
 class _Geometry(NamedTuple):
     """What all layers share about one batch."""
 
-    view: AttentionMask
+    mask: AttentionMask
     rotation: Rotation
     capped_rotation: Rotation | None
     slots: Int[Array, "batch length"] | None
@@ -117,7 +117,7 @@ class DecoderBlock(nn.Module):
         normed = RMSNorm(config.norm_eps, name="input_layernorm")(x)
 
         def by_head(projected: Array) -> list[Float[Array, "batch heads length head_dim"]]:
-            parts = _split(checkpoint_name(projected, PROJECTED), [b.view for b in batches])
+            parts = _split(checkpoint_name(projected, PROJECTED), [b.mask for b in batches])
             return [p.reshape(*p.shape[:2], -1, config.head_dim).swapaxes(1, 2) for p in parts]
 
         narrow, results = config.kv_heads * config.head_dim, []
@@ -134,7 +134,7 @@ class DecoderBlock(nn.Module):
                 keys, values = cache.keys[layer], cache.values[layer]
             capped = batch.capped_rotation(queries) if batch.capped_rotation else None
             kernel = self.kernel if cache is None else "xla"
-            heads = attend(batch.rotation(queries), capped, keys, values, batch.view, kernel)
+            heads = attend(batch.rotation(queries), capped, keys, values, batch.mask, kernel)
             results.append(heads.swapaxes(1, 2).reshape(len(heads), -1, config.width))
         attended = checkpoint_name(_join(results), ATTENDED)
         x += checkpoint_name(Linear(config.width, zero=True, name="o_proj")(attended), PROJECTED)
@@ -173,14 +173,14 @@ class Transformer(nn.Module):
         self.norm = RMSNorm(config.norm_eps)
 
     def _run(
-        self, x: Array, views: Sequence[AttentionMask], cache: KVCache | None, slots: Array | None
+        self, x: Array, masks: Sequence[AttentionMask], cache: KVCache | None, slots: Array | None
     ) -> tuple[Array, Any]:
-        def geometry(view: AttentionMask) -> _Geometry:
-            frequencies, capped = self.config.rope_frequencies(), view.capped_positions
+        def geometry(mask: AttentionMask) -> _Geometry:
+            frequencies, capped = self.config.rope_frequencies(), mask.capped_positions
             capped_rotation = None if capped is None else Rotation.at(capped, frequencies)
-            return _Geometry(view, Rotation.at(view.positions, frequencies), capped_rotation, slots)
+            return _Geometry(mask, Rotation.at(mask.positions, frequencies), capped_rotation, slots)
 
-        batches = tuple(map(geometry, views))
+        batches = tuple(map(geometry, masks))
         for number, layer in enumerate(self.layer):
             (x, cache), _ = layer((x, cache), number, batches)
         if not self.layer:
@@ -188,17 +188,17 @@ class Transformer(nn.Module):
         return self.norm(x), cache
 
     def __call__(
-        self, x: Float[Array, "batch length width"], view: AttentionMask
+        self, x: Float[Array, "batch length width"], mask: AttentionMask
     ) -> Float[Array, "batch length width"]:
-        return self._run(x, [view], None, None)[0]
+        return self._run(x, [mask], None, None)[0]
 
     def together(
         self,
         batches: Sequence[Float[Array, "_batch _length width"]],
-        views: Sequence[AttentionMask],
+        masks: Sequence[AttentionMask],
     ) -> list[Float[Array, "_batch _length width"]]:
         """Several batches in one pass, which gathers each weight and sums its gradient once."""
-        return _split(self._run(_join(batches), views, None, None)[0], views)
+        return _split(self._run(_join(batches), masks, None, None)[0], masks)
 
     def layer_outputs(
         self, masks: Sequence[AttentionMask]
@@ -207,8 +207,10 @@ class Transformer(nn.Module):
 
         The model must have been bound with `record=True`.
         """
-        found = [layer.get_variable("states", "output")[0] for layer in self.layer]
-        outputs = found or list(self.layers.get_variable("states", "output")[0])
+        found = [layer.get_variable("states", "output") for layer in self.layer or [self.layers]]
+        if found[0] is None:
+            raise ValueError("layer_outputs needs a call of a model that is bound with record=True")
+        outputs = [output for (output,) in found] if self.layer else found[0][0]
         return [list(each) for each in zip(*(_split(x, masks) for x in outputs), strict=True)]
 
     def extend(
@@ -219,5 +221,5 @@ class Transformer(nn.Module):
         window: int,
     ) -> tuple[Float[Array, "batch length width"], KVCache]:
         """Appends each row's first `counts` inputs to its cached sequence."""
-        cache, slots, view = reserve(cache, counts, x.shape[1], window)
-        return self._run(x, [view], cache, slots)
+        cache, slots, mask = reserve(cache, counts, x.shape[1], window)
+        return self._run(x, [mask], cache, slots)
