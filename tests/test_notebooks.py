@@ -55,6 +55,14 @@ def test_own_loss(execute, smoke):
     assert names["mine"].name != names["plain"].name
 
 
+def test_own_head(execute, smoke):
+    names = execute("own_head", smoke)
+    losses = [line["next_frame"] for line in names["trial"].log if "next_frame" in line]
+    assert losses[-1] < 0.7 * losses[0]
+    assert names["predicted"].shape == (-(-len(names["audio"]) // 3200), 64)
+    assert names["predicted"].std(axis=0).mean() > 0.01
+
+
 @pytest.mark.slow
 def test_cycle_consistency(execute):
     alone, cycle = execute("cycle_consistency")["missed"].values()

@@ -43,7 +43,7 @@ from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.train.config import Parallelism
 from unistream_jax.unistream.feed import RowSource
 from unistream_jax.unistream.tokenizer_stages import LatentsStage
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
 WEIGHTS = "fit/model/model.safetensors"
 TRAIN = ["train", packed_experiment.__file__, "--workdir"]
@@ -76,8 +76,8 @@ class RandomTokenizer(Stage):
     output = "model"
 
     def run(self, run):
-        config = ModelConfig(toys.SPECTRAL)
-        model = ModelFolder(config, toys.random_weights(config.init_params), toys.TEXT)
+        config = {"speech_tokenizer": toys.SPECTRAL}
+        model = ModelFolder(config, toys.random_weights(ModelFolder(config).init_params), toys.TEXT)
         model.save(run.output(self.name))
 
 
@@ -294,13 +294,13 @@ def test_a_refused_request_is_one_line_and_is_not_retried(bucket, monkeypatch, c
 
 
 def test_a_model_folder_in_a_bucket_is_whole_or_refused(bucket):
-    config, folder = ModelConfig(toys.SPECTRAL), locate("gs://bucket/model")
+    config, folder = {"speech_tokenizer": toys.SPECTRAL}, locate("gs://bucket/model")
     with pytest.raises(KeyboardInterrupt), new_folder(folder):
         raise KeyboardInterrupt
     assert not is_finished(folder)
     with pytest.raises(UserError, match="not written to its end"):
         ModelFolder.open(folder)
-    saved = ModelFolder(config, toys.random_weights(config.init_params), toys.TEXT)
+    saved = ModelFolder(config, toys.random_weights(ModelFolder(config).init_params), toys.TEXT)
     saved.save(folder)
     chex.assert_trees_all_equal(ModelFolder.open(folder).params, saved.params)
     with pytest.raises(UserError, match="already exists"):

@@ -30,10 +30,10 @@ from unistream_jax.train.state import Learner
 from unistream_jax.train.summaries import read_metrics
 from unistream_jax.unistream.feed import read_latents
 from unistream_jax.unistream.tokenizer_stages import LatentsStage
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
 STAGES = ["corpus", "tokenizer", "latents", "first", "second", "export"]
-CONFIG = ModelConfig(toys.SPECTRAL)
+CONFIG = {"speech_tokenizer": toys.SPECTRAL}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,9 @@ def write_corpus(folder, seed):
 
 def write_tokenizer(folder, seed):
     shutil.rmtree(folder, ignore_errors=True)
-    ModelFolder(CONFIG, toys.random_weights(CONFIG.init_params, seed), toys.TEXT).save(folder)
+    ModelFolder(CONFIG, toys.random_weights(ModelFolder(CONFIG).init_params, seed), toys.TEXT).save(
+        folder
+    )
 
 
 def experiment(root, *overrides):
@@ -137,7 +139,7 @@ def test_a_replaced_manifest_redoes_what_was_made_from_it_and_keeps_the_old(root
     assert "resuming" not in train.log and weights(work / "first/model") != before
     assert weights(work / "first/superseded-1/model") == before
     assert (work / "first/superseded-1/checkpoints/4").is_dir()
-    exported = ModelFolder.open(work / "export/unistream")
+    exported = ModelFolder.open(work / "export/model")
     assert exported.trained_on == (DataSet(work / "corpus/data").fingerprint,)
     shutil.rmtree(root / "corpus")
     assert train() == []
@@ -170,15 +172,15 @@ def test_more_steps_continue_a_stage_and_renew_what_builds_on_it(
         pytest.importorskip("gcsfs")
         work, workdir = Bucket(tmp_path).install(monkeypatch).file("bucket/w"), "gs://bucket/w"
         shutil.copytree(root / "work", work)
-    notes = [work / name / "notes.txt" for name in ("first", "first/model", "export/unistream")]
+    notes = [work / name / "notes.txt" for name in ("first", "first/model", "export/model")]
     for path in notes:
         path.write_text("mine")
-    before = weights(work / "export/unistream")
+    before = weights(work / "export/model")
     assert train("first.training.steps=7", workdir=workdir) == STAGES[3:]
     assert "first: resuming after step 4" in train.log and "second: resuming" not in train.log
     assert [line["step"] for line in read_metrics(work / "first")] == list(range(1, 8))
-    assert weights(work / "export/superseded-1/unistream") == before
-    assert weights(work / "export/unistream") == weights(work / "second/model") != before
+    assert weights(work / "export/superseded-1/model") == before
+    assert weights(work / "export/model") == weights(work / "second/model") != before
     assert all(path.read_text() == "mine" for path in notes)
     assert train("first.training.steps=7", workdir=workdir) == []
     with pytest.raises(UserError, match=r"made with first\.training\.steps = 7, not 4"):
@@ -186,12 +188,12 @@ def test_more_steps_continue_a_stage_and_renew_what_builds_on_it(
 
 
 def test_an_early_stop_continues_to_the_result_of_the_whole_schedule(root, train):
-    whole = weights(root / "work/export/unistream")
+    whole = weights(root / "work/export/model")
     for name in ("second", "export"):
         shutil.rmtree(root / "work" / name)
     train("second.training.stop_after=3")
     assert train() == ["second", "export"] and "resuming after step 3" in train.log
-    assert weights(root / "work/export/unistream") == whole
+    assert weights(root / "work/export/model") == whole
 
 
 def test_a_continuation_that_was_stopped_leaves_nothing_stale(root, train, monkeypatch):
@@ -259,12 +261,12 @@ def test_a_folder_from_an_earlier_experiment_file_is_told_its_settings(root, tra
 
 @pytest.mark.parametrize("name", ["experiment.json", "second/stage.json", "second/metrics.jsonl"])
 def test_a_zeroed_stretch_does_not_block_resuming(root, train, name):
-    whole, path = weights(root / "work/export/unistream"), root / "work" / name
+    whole, path = weights(root / "work/export/model"), root / "work" / name
     for folder in ("second/model", "second/checkpoints/4", "export"):
         shutil.rmtree(root / "work" / folder)
     path.write_bytes(path.read_bytes()[:20] + bytes(50) + path.read_bytes()[70:])
     assert train() == ["second", "export"] and "resuming after step 2" in train.log
-    assert weights(root / "work/export/unistream") == whole and b"\0" not in path.read_bytes()
+    assert weights(root / "work/export/model") == whole and b"\0" not in path.read_bytes()
     assert [line["step"] for line in read_metrics(root / "work/second")][-3:] == [2, 3, 4]
 
 
@@ -281,7 +283,7 @@ def test_a_users_file_in_the_way_is_refused_and_kept(root, train, tmp_path, name
 
 
 def test_a_users_folder_in_an_outputs_place_is_not_taken_for_it(root, train):
-    for path in (root / "work/export/unistream").iterdir():
+    for path in (root / "work/export/model").iterdir():
         path.rename(path.with_name(f"my_{path.name}"))
     with pytest.raises(UserError, match="not a unistream model"):
         train()

@@ -9,21 +9,27 @@ import pytest
 import safetensors.numpy
 
 from tests import toys
+from tests.unistream.toys import ASR, NETWORK
 from unistream_jax.errors import TransientError, UserError
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.unistream.layouts import FixedRatioLayout
 from unistream_jax.weights.importing import fetch
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder, model_fingerprint
+from unistream_jax.weights.model_folder import ModelFolder, model_fingerprint
 from unistream_jax.weights.tensor_files import write_tensors
 
-CONFIG = ModelConfig(toys.SPECTRAL, toys.NETWORK, toys.ASR, FixedRatioLayout(tokens=2))
-SAVED = ModelFolder(CONFIG, toys.random_weights(CONFIG.init_params), toys.TEXT)
+CONFIG = {
+    "speech_tokenizer": toys.SPECTRAL,
+    "unistream": NETWORK,
+    "asr": ASR,
+    "tts": FixedRatioLayout(tokens=2),
+}
+SAVED = ModelFolder(CONFIG, toys.random_weights(ModelFolder(CONFIG).init_params), toys.TEXT)
 
 
 def test_a_folder_returns_everything_and_is_never_overwritten(tmp_path):
     SAVED.save(tmp_path)
     opened = ModelFolder.open(tmp_path)
-    assert opened.config == CONFIG and opened.text.vocabulary == {"do", "re", "mi", "fa"}
+    assert opened.parts == CONFIG and opened.text.vocabulary == {"do", "re", "mi", "fa"}
     assert opened.text.encode_word("Re,") == toys.TEXT.encode_word("re")
     chex.assert_trees_all_equal(opened.params, SAVED.params)
     with pytest.raises(UserError, match="already exists"):
@@ -45,14 +51,21 @@ def test_a_truncated_file_is_named(tmp_path, name, cause):
         ModelFolder.open(tmp_path)
 
 
+def part(kind, **config):
+    return {"parts": {"asr": {"type": kind, "config": config}}}
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 3}, "format version 3"),
+        ({"version": 4}, "format version 4"),
+        ({"version": 1}, "format version 1"),
         ({"format": None}, "not a unistream model"),
-        ({"asr": {"frames": "many"}}, "asr.frames: Input should be a valid integer"),
-        ({"asr": {"frames": 0}}, "frames must be above 0"),
-        ({"speech_tokenizer": {}}, "is missing"),
+        (part("unistream/asr", frames="many"), "asr: frames: Input should be a valid integer"),
+        (part("unistream/asr", frames=0), "frames must be above 0"),
+        (part("spectral"), "is missing"),
+        (part("os.system"), "needs the model part 'os.system', which is not registered"),
+        ({"parts": []}, "parts: Input should be a valid dictionary"),
     ],
 )
 def test_a_wrong_config_is_named(tmp_path, change, cause):
@@ -120,7 +133,7 @@ def test_damaged_weights_and_another_models_tokenizer_are_refused(tmp_path, harm
 
 
 def test_layers_that_were_never_trained_are_not_taken_for_zeroed_ones(tmp_path):
-    params = jax.jit(CONFIG.init_params)(jax.random.key(0))
+    params = jax.jit(ModelFolder(CONFIG).init_params)(jax.random.key(0))
     ModelFolder(CONFIG, params, toys.TEXT).save(tmp_path)
     (tmp_path / "checksums.json").unlink()
     chex.assert_trees_all_equal(ModelFolder.open(tmp_path).params, params)
@@ -132,7 +145,7 @@ def test_other_line_ends_and_a_users_files_change_nothing(tmp_path):
     for path in tmp_path.glob("*.json"):
         path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
     (tmp_path / "mine.safetensors").write_text("mine")
-    assert ModelFolder.open(tmp_path).config == CONFIG and model_fingerprint(tmp_path) == before
+    assert ModelFolder.open(tmp_path).parts == CONFIG and model_fingerprint(tmp_path) == before
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])

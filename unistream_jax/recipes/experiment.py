@@ -32,7 +32,7 @@ _FEWEST_REPORTS = 10
 def scaled_training(
     training: Training, multiple: int, rule: BatchScaling, adversarial: bool
 ) -> Training:
-    """The schedule for `multiple` times the rows.
+    """Returns the schedule for `multiple` times the batch size.
 
     It sees the same data in fewer steps, and its learning rate grows with the square root of
     `multiple` (Malladi et al. 2022, arXiv:2205.10287). A GAN's schedule stays as it is: its two
@@ -69,12 +69,12 @@ class NotMadeYet(UserError):
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(abc.ABC):
-    """Owns `<workdir>/<name>/`. It has finished once `output` exists there."""
+    """One step of an experiment. It owns `<workdir>/<name>/`, and is done once `output` is there."""
 
     name: str
     output: ClassVar[str]
     output_format: ClassVar[FolderFormat | None] = None
-    on_all_hosts: ClassVar[bool] = False  # Otherwise, on the first host alone.
+    on_all_hosts: ClassVar[bool] = False  # Otherwise it runs on the first host alone.
     derived: ClassVar[tuple[str, ...]] = ()  # Settings that it works out, whatever they are given.
     redoes_changed_parts: ClassVar[bool] = False  # It resumes soundly on changed outside inputs.
 
@@ -89,7 +89,7 @@ class Stage(abc.ABC):
         return False
 
     def outside_inputs(self) -> dict[str, str]:
-        """Fingerprints of the files that it reads outside the work folder, by their names."""
+        """Returns fingerprints of the files that it reads outside the work folder, by their names."""
         return {}
 
     def check(self, run: "Run") -> None:  # noqa: B027
@@ -99,23 +99,31 @@ class Stage(abc.ABC):
         """Refuses the model that the stage `name` is importing, before any work builds on it."""
 
     def data_requirements(self, run: "Run") -> list[DataRequirement]:
-        """What it asks of its data. Earlier stages may not have run."""
+        """Returns what it requires of its data. Earlier stages may not have run."""
         return []
 
     @abc.abstractmethod
     def run(self, run: "Run") -> None:
-        """Writes the output whole or not at all. May be called again after an interruption."""
+        """Writes the output whole or not at all. It runs again after an interruption."""
 
     def abstract_model(self, run: "Run") -> ModelFolder:
-        """The model that `run` would write, without weights or data."""
+        """Returns the model that `run` would write, without weights or data."""
         raise NotMadeYet(f"the stage '{self.name}' makes no model that can be known beforehand")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingStage(Stage):
+    """A stage that takes optimiser steps.
+
+    Attributes:
+        training: The schedule, the optimiser and the precision.
+        validation_batches: The number of batches in each validation.
+        batch_multiple: Multiplies the batch size, in place of the experiment's multiple.
+    """
+
     training: Training
     validation_batches: int = 4
-    batch_multiple: int | None = None  # In place of the experiment's.
+    batch_multiple: int | None = None
 
     on_all_hosts = True
     adversarial: ClassVar[bool] = False  # It trains a GAN.
@@ -123,31 +131,31 @@ class TrainingStage(Stage):
     frozen_afterwards: ClassVar[bool] = False  # Later stages neither train nor imitate its model.
 
     def input_seconds(self, run: "Run") -> float:
-        """The CPU time that building one whole batch takes, estimated without data. 0: unknown."""
+        """Estimates the CPU seconds that building one whole batch takes. 0 means unknown."""
         return 0.0
 
     @property
     @abc.abstractmethod
     def batch_rows(self) -> dict[str, int]:
-        """The rows in each part of a batch, by the name of their setting."""
+        """The batch size of each part of a batch, by the name of their setting."""
 
     @abc.abstractmethod
     def with_more_rows(self, factor: int) -> Self:
-        """This stage with every part of its batch `factor` times as large."""
+        """Returns this stage with every part of its batch `factor` times as large."""
 
     @abc.abstractmethod
     def dry_run(self, run: "Run", devices: Devices) -> tuple[Trainer, PyTree]:
-        """This stage's trainer and a typical batch, from outlines alone."""
+        """Returns this stage's trainer and a typical batch, with no weights or data."""
 
     def enlarged(self, multiple: int, rule: BatchScaling) -> Self:
-        """With `multiple` times the rows, and the schedule that `rule` gives for them."""
+        """Returns this stage with `multiple` times the batch size, and the schedule of `rule`."""
         training = scaled_training(self.training, multiple, rule, self.adversarial)
         return replace(self.with_more_rows(multiple), training=training, batch_multiple=None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataStage(Stage):
-    """Reads a prepared data set: the folder `data`, or else the experiment's.
+    """A stage that reads a prepared data set: the folder `data`, or else the experiment's.
 
     For an experiment that reads several, `corpus` names one of the folders in the experiment's.
     """
@@ -163,17 +171,22 @@ class DataStage(Stage):
         super().check(run)
 
     def sample(self, run: "Run") -> Sample:
-        """Of the training utterances, as this stage uses them."""
+        """Returns a sample of the training utterances, as this stage uses them."""
         return Sample.of(run.data(self)["train"])
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """`data` is a prepared data set's folder. Without one, the stage named `corpus` makes it.
+    """An ordered list of stages, with the settings that they share.
 
-    `batch_multiple` multiplies the rows of every stage that has no multiple of its own, for more
-    devices. `batch_scaling` says how their steps and learning rates follow. No stage trains if one
-    would reject more than `max_rejected_share` of a data set's hours.
+    Attributes:
+        stages: The stages, each after those whose outputs it reads.
+        data: A prepared data set's folder. Without one, the stage named `corpus` makes it.
+        seed: The seed of all weights, batches and noise.
+        parallelism: How training is split over devices.
+        batch_multiple: Multiplies the batch size of every stage that has no multiple of its own.
+        batch_scaling: How steps and learning rates follow that multiple.
+        max_rejected_share: No stage trains if one would reject more of a data set's hours.
     """
 
     stages: tuple[Stage, ...]
@@ -207,7 +220,7 @@ class Experiment:
 
     @property
     def running_stages(self) -> list[Stage]:
-        """With `data`, the stage that would make it is left out."""
+        """The stages that run. With `data`, the one that would make it is left out."""
         return [stage for stage in self.stages if not (stage.name == "corpus" and self.data)]
 
     @property
@@ -218,11 +231,11 @@ class Experiment:
         return self.batch_multiple if stage.batch_multiple is None else stage.batch_multiple
 
     def as_written(self, stage: TrainingStage) -> TrainingStage:
-        """The stage before any multiple was worked into it."""
+        """Returns the stage before any multiple was worked into it."""
         return next((s for s in self.recipe if s.name == stage.name), stage)
 
     def resolved(self) -> Self:
-        """With the batch multiples worked into the stages."""
+        """Returns the experiment with the batch multiples worked into the stages."""
         stages = tuple(
             s.enlarged(self.multiple_of(s), self.batch_scaling)
             if isinstance(s, TrainingStage)
@@ -233,12 +246,12 @@ class Experiment:
         return replace(self, stages=stages, batch_multiple=1, recipe=(*self.recipe, *changed))
 
     def least_multiple(self, stage: TrainingStage, devices: int) -> int:
-        """The least batch multiple with which the stage's rows divide over `devices`."""
+        """Returns the least multiple with which the stage's batch divides over `devices`."""
         unit = rows_unit(mesh_shape(self.parallelism, devices), stage.training.accumulation)
         return math.lcm(*(unit // math.gcd(unit, rows) for rows in stage.batch_rows.values()))
 
     def fitting_multiple(self, devices: int) -> int:
-        """The least multiple of `batch_multiple` with which its stages divide over `devices`."""
+        """Returns the least multiple of `batch_multiple` that divides over `devices`."""
         following = (s for s in self.training_stages if s.batch_multiple is None)
         return math.lcm(self.batch_multiple, *(self.least_multiple(s, devices) for s in following))
 
@@ -267,18 +280,20 @@ class Run:
     uses_hub: ClassVar[bool] = True  # Whether a stage may ask a hub for a model's architecture.
 
     def folder(self, stage: str) -> Path:
+        """Returns the folder that a stage owns."""
         return self.workdir / stage
 
     def output(self, stage: str) -> Path:
+        """Returns the path of a stage's data set or model folder."""
         return self.folder(stage) / self.experiment[stage].output
 
     def inputs(self, stage: Stage) -> list[str]:
-        """The stages whose outputs it reads."""
+        """Returns the stages whose outputs this one reads."""
         made_here = isinstance(stage, DataStage) and not self.given_data(stage)
         return list(dict.fromkeys([*stage.needs, *["corpus"] * made_here]))
 
     def seed(self, stage: str) -> int:
-        """Of a stage's weights, batches and noise.
+        """Returns the seed of a stage's weights, batches and noise.
 
         Stages that are alike get the same under any name, so that trials are paired. One that goes
         on from another's model, or learns from it, gets a new one, and so replays nothing.
@@ -296,11 +311,11 @@ class Run:
         return max((1 + self._generation(model) for model in models), default=0)
 
     def model(self, stage: str) -> ModelFolder:
-        """A stage's result. Its weights are read when they are used."""
+        """Opens a stage's model folder. Its weights are read when they are used."""
         return ModelFolder.open(self.output(stage), lazy=True)
 
     def given_data(self, stage: DataStage) -> str:
-        """The folder that the user named, or nothing where the `corpus` stage makes the data."""
+        """Returns the folder that the user named, or nothing if the `corpus` stage makes it."""
         if stage.data:
             return stage.data
         if self.experiment.data:
@@ -313,10 +328,11 @@ class Run:
         return ""
 
     def data(self, stage: DataStage) -> DataSet:
+        """Opens the data set that a stage reads."""
         return DataSet(self.given_data(stage) or self.output("corpus"))
 
     def known_data(self, stage: DataStage) -> DataSet | None:
-        """None where a run is only rehearsed, or the data is still to be made."""
+        """Returns the data set, or None in a dry run and where it is still to be made."""
         return self.data(stage)
 
     def known_output(self, stage: str) -> Path | None:
@@ -324,13 +340,13 @@ class Run:
         return self.output(stage)
 
     def sample(self, stage: str) -> Sample:
-        """Of the utterances that a stage stores or trains on."""
+        """Returns a sample of the utterances that a stage stores or trains on."""
         if isinstance(found := self.experiment[stage], DataStage):
             return found.sample(self)
         return Sample.of(DataSet(self.output(stage))["train"])
 
     def trained_on(self, stage: Stage) -> tuple[str, ...]:
-        """The fingerprints of the data sets behind a stage."""
+        """Returns the fingerprints of the data sets behind a stage."""
         own = [self.data(stage).fingerprint] if isinstance(stage, DataStage) else []
         earlier = (x for name in stage.needs for x in self.trained_on(self.experiment[name]))
         return tuple(sorted({*own, *earlier}))
@@ -338,7 +354,7 @@ class Run:
 
 @dataclass(frozen=True)
 class DryRun(Run):
-    """A run in which nothing has been made: each stage's model is its outline."""
+    """A run in which nothing has been made: each stage's model has shapes and no weights."""
 
     workdir: Path = Path()
     uses_hub = False

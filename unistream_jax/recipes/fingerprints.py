@@ -23,7 +23,7 @@ def output_fingerprint(path: Path) -> str:
 
 
 def path_fingerprints(names: Iterable[str | None], pattern: str = ".*") -> dict[str, str]:
-    """For those names that are files or folders, unlike a hub id. `pattern` chooses files."""
+    """Fingerprints the names that are paths, unlike a hub id. `pattern` chooses the files."""
     paths = {name: locate(name) for name in names if name}
     return {name: _files_fingerprint(x, pattern) for name, x in paths.items() if x.exists()}
 

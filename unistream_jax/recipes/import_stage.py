@@ -22,14 +22,18 @@ _QWEN_TOKENS = 151_665
 
 @dataclass(frozen=True, kw_only=True)
 class ImportStage(Stage):
-    """`source` is a model folder, or a hub id or folder that `unistream import` takes.
+    """Brings a pretrained model into an experiment.
 
-    `assume` is the architecture for plans, which then need no access to a hub.
+    Attributes:
+        source: A model folder, or a hub id or folder that `unistream import` takes.
+        tokenizer: The text tokenizer's source, for a checkpoint that has none.
+        only_tokenizers: Leaves the network out, to train another on the same latents.
+        assume: The model's parts by name, so that a plan needs no access to a hub.
     """
 
     source: str
-    tokenizer: str | None = None  # Of the text, for a checkpoint that has none.
-    only_tokenizers: bool = False  # Leaves the network out, to train another on these latents.
+    tokenizer: str | None = None
+    only_tokenizers: bool = False
     assume: dict[str, Any] | None = None
     output = "model"
     output_format = FORMAT

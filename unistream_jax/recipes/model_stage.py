@@ -17,6 +17,7 @@ from unistream_jax.errors import UserError
 from unistream_jax.folders import FolderFormat, write_whole
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import Run, TrainingStage
+from unistream_jax.registry import part_type
 from unistream_jax.schema import require_positive
 from unistream_jax.threads import MAX_JOBS
 from unistream_jax.train import hosts
@@ -34,8 +35,14 @@ _COUNTS = re.compile(r"(asr_token|speech|speaking)_errors|codes_in_use|code_perp
 
 @dataclass(frozen=True, kw_only=True)
 class LearningStage(TrainingStage):
-    loss_weights: dict[str, float] = field(default_factory=dict)  # Each replaces a default.
-    # Processes that build batches on each host. By default, enough to keep accelerators busy.
+    """The base of stages that train a model and write a model folder.
+
+    Attributes:
+        loss_weights: Weights of loss terms by name, each in place of its default.
+        jobs: Processes that build batches on each host. By default, enough for the accelerators.
+    """
+
+    loss_weights: dict[str, float] = field(default_factory=dict)
     jobs: int | None = None
     output: ClassVar[str] = "model"
     output_format: ClassVar[FolderFormat | None] = FORMAT
@@ -52,24 +59,26 @@ class LearningStage(TrainingStage):
         return start
 
     @abc.abstractmethod
-    def learner(self, run: Run, start: ModelFolder) -> Learner: ...
+    def learner(self, run: Run, start: ModelFolder) -> Learner:
+        """Returns the model's initialisation and objective."""
 
     @abc.abstractmethod
-    def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed: ...
+    def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
+        """Returns the batches, with only the rows of this host's `share`."""
 
     @abc.abstractmethod
     def blank_batch(self, start: ModelFolder) -> PyTree:
-        """A batch of the right shapes, made without data."""
+        """Returns a batch of the right shapes, made without data."""
 
     def adapted(self, learner: Learner, start: ModelFolder) -> tuple[Learner, Finish]:
-        """What is really trained. By default the learner itself, whose networks are then kept."""
+        """Returns what is really trained, such as LoRA, and how its weights are then stored."""
         networks = start.networks
         return learner, lambda params: {name: params[name] for name in networks if name in params}
 
     def drawn[T](
         self, run: Run, sources: Mapping[str, T], batch: Callable[[T, tuple[int, ...]], PyTree]
     ) -> Feed:
-        """From a source for each split. A batch's key is (seed, step), on any host.
+        """Returns a feed that draws each batch from a split's source, with the key (seed, step).
 
         A source's `split`, if it has one, tells where its data is.
         """
@@ -91,6 +100,8 @@ class LearningStage(TrainingStage):
             if getattr(self.training, name) != "auto" and not self.has_transformer:
                 raise UserError(f"{self.name}.training.{name} has no effect on this stage's model")
         start = self.starting_point(run)
+        for part in start.parts.values():
+            part_type(part)  # Refuses now what could not be saved after training.
         learner = self.learner(run, start)
         if self.loss_weights:
             self._check_loss_weights(learner, self.blank_batch(start))
@@ -152,9 +163,9 @@ class LearningStage(TrainingStage):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelStage(LearningStage):
-    """One whose batch has a single kind of row."""
+    """A stage whose batch has a single kind of row. `rows` is the batch size over all devices."""
 
-    rows: int  # Per step, over all devices.
+    rows: int
 
     def __post_init__(self) -> None:
         require_positive(self, "rows")

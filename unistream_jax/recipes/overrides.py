@@ -18,7 +18,7 @@ _Changes = dict[tuple[str, ...], str]
 
 
 def load_experiment(path: str | Path, overrides: Sequence[str] = ()) -> Experiment:
-    """Runs a Python file that defines `experiment()`."""
+    """Runs a Python file that defines `experiment()`, and applies the overrides to its result."""
     if not (path := Path(path)).is_file():
         raise UserError(f"{path}: no such experiment file")
     try:
@@ -35,7 +35,7 @@ def load_experiment(path: str | Path, overrides: Sequence[str] = ()) -> Experime
 
 
 def apply_overrides(experiment: Experiment, overrides: Sequence[str]) -> Experiment:
-    """A name starts with a stage or a field of the experiment: `tts.training.steps=100`."""
+    """Applies overrides such as `tts.training.steps=100`, which start with a stage or a field."""
     changes: _Changes = {}
     for override in overrides:
         name, equals, value = override.partition("=")

@@ -34,8 +34,9 @@ _COMPILED = ".compilation_cache"
 
 
 def run_experiment(experiment: Experiment, workdir: str | PathLike[str]) -> Run:
-    """Skips finished stages, resumes a started one, and redoes those whose inputs have changed.
+    """Runs an experiment in a work folder.
 
+    It skips finished stages, resumes a started one, and redoes those whose inputs have changed.
     It refuses to mix two configs' results, and to train on data that does not suit every stage.
     """
     tune_allocators()
@@ -121,7 +122,7 @@ def _run_stage(run: Run, stage: Stage) -> None:
 
 @dataclass(frozen=True)
 class PartialRun(DryRun):
-    """A run in which only the stages in `done` have outputs. Other models are outlines."""
+    """A run in which only the stages in `done` have outputs. Other models are abstract."""
 
     done: Container[str] = ()
     _models: dict[str, ModelFolder] = field(default_factory=dict)
@@ -153,11 +154,11 @@ class PartialRun(DryRun):
 
 def check_ahead(run: Run, stages: Sequence[Stage], done: Container[str]) -> list[str]:
     """Returns the stages that must be checked again, once an earlier one has made their data."""
-    forecast, demands, checked = PartialRun(run.experiment, run.workdir, done), [], []
+    partial, requirements, checked = PartialRun(run.experiment, run.workdir, done), [], []
     for stage in stages:
         with contextlib.suppress(NotMadeYet):
-            stage.check(forecast)
-            demands += stage.data_requirements(forecast)
+            stage.check(partial)
+            requirements += stage.data_requirements(partial)
             checked.append(stage.name)
-    require_suitable(demands, run.experiment.max_rejected_share)
+    require_suitable(requirements, run.experiment.max_rejected_share)
     return [stage.name for stage in stages if stage.name not in checked]

@@ -57,14 +57,14 @@ class Record:
 
 
 def write_record(folder: Path, record: Record) -> None:
-    """Twice, so that one damaged file does not cost the stage's checkpoints."""
+    """Writes it twice, so that one damaged file does not cost the stage's checkpoints."""
     folder.mkdir(exist_ok=True)
     for copy in (FORMAT, _SPARE):
         copy.write_header(folder, asdict(record))
 
 
 def read_record(folder: Path) -> Record | None:
-    """None where nothing was made yet, so that nothing can be mixed up. Refuses a user's folder."""
+    """Returns the record, or None where nothing was made yet. It refuses a user's folder."""
     if folder.is_file():
         raise UserError(f"{folder}: is a file, where a stage needs a folder; use another --workdir")
     names = [name for name, _ in entries(folder)] if folder.is_dir() else []
@@ -93,7 +93,7 @@ def is_damaged(path: Path) -> bool:
 
 
 def has_output(run: Run, stage: Stage) -> bool:
-    """Refuses a folder in the output's place that the stage did not write."""
+    """Whether the output exists. It refuses a folder there that the stage did not write."""
     if not is_finished(output := run.output(stage.name)):
         return False
     if stage.output_format:

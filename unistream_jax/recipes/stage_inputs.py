@@ -14,7 +14,7 @@ from unistream_jax.train.checkpoint_folder import saved_steps
 
 @dataclass(frozen=True)
 class Freshness:
-    """Only the first host uses it. A stage's inputs must be done before it is asked about."""
+    """Decides on the first host which stages must run. A stage's inputs must be done first."""
 
     run: Run
     _outside: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -61,8 +61,8 @@ class Freshness:
             return ""
         for name in run.inputs(stage):
             if record.inputs is None:  # An input with fingerprints was made later, then.
-                theirs = read_record(run.folder(name))
-                changed = theirs is not None and theirs.inputs is not None
+                earlier = read_record(run.folder(name))
+                changed = earlier is not None and earlier.inputs is not None
             else:
                 changed = record.inputs.get(name) != output_fingerprint(run.output(name))
             if changed:

@@ -6,7 +6,7 @@ import json
 import re
 import shlex
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
@@ -25,7 +25,7 @@ _FREE = re.compile(
 )
 # These may change when a stage gets more steps. Experiments work out the shares from the steps.
 _SCHEDULE = re.compile(r"(\w+)\.training\.(steps|stop_after|warmup_share|final_share)")
-# Of settings that are now chosen automatically where they are not given.
+# The defaults that release 0.1.0 had for settings that are now chosen automatically.
 _FORMER_DEFAULTS = {"format": "jsonl", "min_score": 0.3}
 
 
@@ -37,6 +37,7 @@ def record_settings(
 
 
 def check_unchanged(run: Run, stage: Stage) -> None:
+    """Refuses a started stage whose settings have changed, and says how to resume it."""
     found = _recorded(run, stage)
     if found is not None and (names := _differences(run, stage, found)):
         difference = (
@@ -65,31 +66,44 @@ def _has_more_steps(stage: str, found: Settings, wanted: Settings) -> bool:
 
 
 def _recorded(run: Run, stage: Stage) -> Settings | None:
-    """A setting that did not exist when the stage was made had the effect of its default."""
+    """Returns the recorded settings. One that did not exist then had the effect of its default."""
     if (record := read_record(run.folder(stage.name))) is None:
         return None
     found, wanted = dict(record.settings), _settings(run, stage)
-    parents = {name.rpartition(".")[0] for name in found}
-    for name, default in (x for s in run.experiment.stages for x in _defaults(s, s.name)):
-        parent, _, last = name.rpartition(".")
-        if name in wanted and parent in parents:
-            former = record.inputs is None and found.get(name) == _FORMER_DEFAULTS.get(last)
-            if name not in found or (former and last in _FORMER_DEFAULTS and not wanted[name]):
-                found[name] = default
+    for each in run.experiment.stages:
+        _add_defaults(found, each, each.name)
+    for name in found.keys() & wanted.keys() if record.inputs is None else ():
+        former = _FORMER_DEFAULTS.get(name.rpartition(".")[2])
+        if former and found[name] == former and wanted[name] in (None, ""):
+            found[name] = wanted[name]
     return found
 
 
-def _defaults(config: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+def _add_defaults(found: Settings, config: Any, prefix: str) -> None:
+    """Gives each field that a recorded config lacks its default, at any depth."""
+    if not (below := {n.removeprefix(f"{prefix}.") for n in found if n.startswith(f"{prefix}.")}):
+        return
+    recorded = {name.partition(".")[0] for name in below}
     for field in dataclasses.fields(config):
         name, value = f"{prefix}.{field.name}", getattr(config, field.name)
-        if dataclasses.is_dataclass(value):
-            yield from _defaults(value, name)
-        elif field.default is not dataclasses.MISSING:
-            yield name, json.loads(json.dumps(field.default, default=asdict))
+        if field.name not in recorded and field.default is not dataclasses.MISSING:
+            found |= flatten_dict({name: _as_json(field.default)}, sep=".")
+        elif dataclasses.is_dataclass(value):
+            _add_defaults(found, value, name)
+        elif isinstance(value, tuple) and isinstance(found.get(name), list):
+            # Such as the sources of a task.
+            for old, item in zip(found[name], value, strict=False):
+                for each in dataclasses.fields(item) if isinstance(old, dict) else ():
+                    if each.default is not dataclasses.MISSING:
+                        old.setdefault(each.name, _as_json(each.default))
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=asdict))
 
 
 def _differences(run: Run, stage: Stage, found: Settings) -> list[str]:
-    """The settings that matter and are not as they were recorded."""
+    """Returns the settings that matter and are not as they were recorded."""
     wanted = _settings(run, stage)
 
     def matters(name: str) -> bool:
@@ -114,7 +128,7 @@ def _resumes(run: Run) -> bool:
 
 
 def _batch_overrides(run: Run) -> list[str]:
-    """The batch multiples and rule that the started stages had, where nothing else differs."""
+    """Returns the batch multiples and rule of the started stages, if nothing else differs."""
     experiment, stages, overrides = run.experiment, {s.name: s for s in run.experiment.stages}, []
     recorded = ChainMap(*_started(run).values())  # Each has those of the stages it needs, too.
     for stage in experiment.training_stages:
@@ -139,7 +153,7 @@ def _recorded_multiple(written: TrainingStage, found: Mapping[str, Any]) -> int 
 
 
 def _former_overrides(run: Run) -> list[str]:
-    """The settings of stages from an earlier release, whose experiment files had other values."""
+    """Returns overrides for stages of an earlier release, whose experiments had other values."""
     values: Settings = {}
     for name, found in _started(run).items():
         record, wanted = read_record(run.folder(name)), _settings(run, run.experiment[name])
@@ -155,11 +169,11 @@ def _former_overrides(run: Run) -> list[str]:
 
 
 def _settings(run: Run, stage: Stage) -> Settings:
-    """All that decides a stage's output, by the names that overrides use."""
+    """Returns all that decides a stage's output, by the names that overrides use."""
     own = asdict(stage)
     if isinstance(stage, DataStage) and run.given_data(stage):
         own["data"] = f"the data set {run.data(stage).fingerprint[:16]}"  # It may have moved.
     settings = {"seed": run.experiment.seed} | flatten_dict({stage.name: own}, sep=".")
     for name in run.inputs(stage):
         settings |= _settings(run, run.experiment[name])
-    return json.loads(json.dumps(settings))
+    return _as_json(settings)
