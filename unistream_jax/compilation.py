@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from unistream_jax.errors import TransientError
 from unistream_jax.folders import remove_if_empty, remove_own, write_whole
 from unistream_jax.locations import link_file
 
 IN_CONTAINER = "UNISTREAM_CONTAINER"  # The image sets this variable.
+_DIRECTORY, _MIN_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
 _COPY_SECONDS = 20
 _ENTRY = "-cache"  # How the names of JAX's entries end.
 
@@ -35,11 +37,60 @@ def _own_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unistream" / "xla"
 
 
+class _CacheScope:
+    """JAX's cache settings are global, so the first block to start sets them for all threads."""
+
+    def __init__(self) -> None:
+        self._lock, self._blocks = threading.RLock(), 0
+        self._replaced: dict[str, Any] = {}
+        self._compiled = False
+
+    def enter(self) -> None:
+        with self._lock:
+            self._blocks += 1
+            if not self._replaced and getattr(jax.config, _DIRECTORY) is None:
+                self._replaced = {_DIRECTORY: None, _MIN_SECONDS: getattr(jax.config, _MIN_SECONDS)}
+                jax.monitoring.register_event_listener(self._note)
+                jax.config.update(_DIRECTORY, str(_own_cache()))
+                jax.config.update(_MIN_SECONDS, 0.2)
+
+    def exit(self) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if self._blocks or not self._replaced:
+                return
+            while self._replaced:
+                jax.config.update(*self._replaced.popitem())
+            jax.monitoring.unregister_event_listener(self._note)
+            # JAX keeps a cache open once it has used it. Closing it logs a line, so not every step.
+            if self._compiled:
+                self._compiled = False
+                reset_cache()
+
+    def _note(self, event: str, **_: Any) -> None:
+        self._compiled |= event.startswith("/jax/compilation_cache/")
+
+
+_SCOPE = _CacheScope()
+
+
+@contextlib.contextmanager
+def compilation_cache() -> Iterator[None]:
+    """Keeps what a block or a decorated function compiles in `~/.cache/unistream/xla`.
+
+    Blocks may nest and overlap between threads. JAX's settings are restored when the last one ends.
+    A cache that the user has set up, as with `JAX_COMPILATION_CACHE_DIR`, is left alone.
+    """
+    _SCOPE.enter()
+    try:
+        yield
+    finally:
+        _SCOPE.exit()
+
+
 def use_compilation_cache() -> None:
-    """Leaves alone a cache that the user has set up, as with JAX_COMPILATION_CACHE_DIR."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(_own_cache()))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    """Turns the cache on for good."""
+    _SCOPE.enter()
 
 
 @contextlib.contextmanager
@@ -51,9 +102,7 @@ def cache_kept_in(folder: Path, writes: bool) -> Iterator[None]:
     machine code, so outside the launcher's containers no folder's are ever read.
     """
     cache = _own_cache()
-    if IN_CONTAINER not in os.environ or jax.config.values["jax_compilation_cache_dir"] != str(
-        cache
-    ):
+    if IN_CONTAINER not in os.environ or getattr(jax.config, _DIRECTORY) != str(cache):
         yield
         return
     with _optional():
@@ -99,5 +148,5 @@ def _sizes(cache: Path) -> dict[str, int]:
 
 
 def _optional() -> contextlib.AbstractContextManager[None]:
-    """Without the copy, a job only starts more slowly."""
+    """Ignores storage errors, since without the copy a job only starts more slowly."""
     return contextlib.suppress(OSError, TransientError)

@@ -40,9 +40,8 @@ class Speak(SamplingOptions):
 
     def _audio(self) -> Iterator["Samples"]:
         from unistream_jax.serving.tts import TtsModel
-        from unistream_jax.systems import load_as
 
-        model = load_as(self.model, TtsModel, precision=self.precision)
+        model = TtsModel.load(self.model, self.precision)
         options = {"language": self.language, "seed": self.seed, "sampling": self.sampling(model)}
         session = model.speak(self.voice, **options)
         for piece in _standard_input() if self.text is None else [self.text]:

@@ -15,8 +15,8 @@ from unistream_jax.errors import UserError
 
 if TYPE_CHECKING:
     from unistream_jax.audio.timebase import Samples
+    from unistream_jax.serving.asr import BaseAsrSession
     from unistream_jax.serving.pool import RecognizedWord
-    from unistream_jax.unistream.asr_session import AsrSession
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,10 @@ class Transcribe:
     def run(self) -> int:
         if not self.files:
             raise UserError("name an audio file, or - for standard input")
+        from unistream_jax.serving.model import AsrModel
         from unistream_jax.serving.pool import slots_for
-        from unistream_jax.systems import load_as
-        from unistream_jax.unistream.session import StreamingModel
 
-        model, failed = load_as(self.model, StreamingModel, precision=self.precision), False
+        model, failed = AsrModel.load(self.model, self.precision), False
         if len(self.files) == 1:
             self._print(self.files[0], self._live(model.listen(), self.files[0]))
             return 0
@@ -64,7 +63,7 @@ class Transcribe:
 
         return stream_pcm(sys.stdin.buffer, self.rate) if str(path) == "-" else stream_audio(path)
 
-    def _live(self, session: AsrSession, path: Path) -> Iterator[RecognizedWord]:
+    def _live(self, session: BaseAsrSession, path: Path) -> Iterator[RecognizedWord]:
         from unistream_jax.audio.timebase import SAMPLE_RATE
 
         for samples in self._blocks(path):

@@ -1,4 +1,4 @@
-"""`unistream import` and `unistream export`"""
+"""The commands `unistream import` and `unistream export`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,7 +21,7 @@ class Import:
     tokenizer: str | None = None
     """A tokenizer.json, or a folder or hub id with one, for a checkpoint that has none."""
     verify: FlagCreatePairsOff[bool] = False
-    """Then compare the model's numbers with transformers'. Needs the 'judges' extra."""
+    """Then compare the model's outputs with those of transformers. Needs the 'judges' extra."""
 
     def run(self) -> None:
         from flax.traverse_util import flatten_dict
@@ -40,9 +40,9 @@ class Import:
         imported.model.save(out)
         print(f"{out}: {imported.report()}")
         if self.verify:
-            from unistream_jax.unistream.parity import TOLERANCE, verify_import
+            from unistream_jax.weights.verification import TOLERANCE, verify_import
 
-            errors = verify_import(out, self.source, imported.naming)
+            errors = verify_import(out, self.source, imported.converter)
             for part, error in errors.items():
                 print(f"{part:<20}relative error {error:.1e}")
             if wrong := [part for part, error in errors.items() if not error < TOLERANCE]:
@@ -58,6 +58,7 @@ class Export:
     out: str
     """A new folder for the checkpoint."""
     layout: Literal["transformers"] = "transformers"
+    """The library whose checkpoint format is written."""
 
     def run(self) -> None:
         from unistream_jax.weights.exporting import export_to_transformers

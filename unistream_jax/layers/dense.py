@@ -11,17 +11,19 @@ from jaxtyping import Array, Float
 
 from unistream_jax.layers.execution import GATED
 from unistream_jax.layers.network import parameter
-from unistream_jax.layers.quantization import times_rows
+from unistream_jax.layers.quantization import InferenceKernel
 from unistream_jax.layers.sharding import gathered, shard_rows
 
 _FAN_IN_UNIFORM = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
 
 
 class Linear(nn.Module):
-    """`zero` starts the layer at zero, which makes a residual branch the identity.
+    """A dense layer, sharded for training. Its `kernel` is an array or an `InferenceKernel`.
 
-    Given the parameters `lora_a` and `lora_b`, it acts as if its kernel had their product added.
-    Given `rows` in place of a kernel, it uses those; see `layers.served`.
+    Attributes:
+        features: The size of the output's last axis.
+        bias: Whether to add a bias.
+        zero: Whether the kernel starts at zero, which makes a residual branch the identity.
     """
 
     features: int
@@ -31,20 +33,22 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         flat = shard_rows(x.reshape(-1, x.shape[-1]), split_features=True)
-        if self.has_variable("params", "rows"):
-            own = self.variables["params"]
-            y = times_rows(flat, own["rows"], own.get("scale")).astype(x.dtype)
+        if isinstance(kernel := self.get_variable("params", "kernel"), InferenceKernel):
+            y = kernel.project(flat).astype(x.dtype)
         else:
             start = nn.initializers.zeros if self.zero else _FAN_IN_UNIFORM
             kernel = parameter(self, "kernel", start, (x.shape[-1], self.features))
-            y = flat @ gathered(kernel, x.dtype)
-        if self.has_variable("params", "lora_a"):
-            low = flat @ self.variables["params"]["lora_a"].astype(x.dtype)
-            y += low @ self.variables["params"]["lora_b"].astype(x.dtype)
+            y = self._with_lora(flat, flat @ gathered(kernel, x.dtype))
         y = shard_rows(y, split_features=True).reshape(*x.shape[:-1], -1)
         if self.bias:
             y += parameter(self, "bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y
+
+    @nn.nowrap
+    def _with_lora(self, x: Float[Array, "rows inputs"], y: Float[Array, "rows features"]) -> Array:
+        """Adds the low-rank update, if `train.lora` has put its two factors beside the kernel."""
+        a, b = (self.get_variable("params", name) for name in ("lora_a", "lora_b"))
+        return y if a is None else y + x @ a.astype(x.dtype) @ b.astype(x.dtype)
 
 
 def projections(
@@ -54,7 +58,7 @@ def projections(
     fused: str,
     bias: bool = False,
 ) -> Sequence[Float[Array, "*batch _features"]]:
-    """A `Linear` of `x` for each name; or one for all, where the parameters have it as `fused`."""
+    """Applies a `Linear` for each name. Inference weights hold one for all, named `fused`."""
     if not parent.has_variable("params", fused):
         return [Linear(size, bias, name=name)(x) for name, size in sizes.items()]
     joined = Linear(sum(sizes.values()), bias, name=fused)(x)
@@ -62,6 +66,8 @@ def projections(
 
 
 class SwiGLU(nn.Module):
+    """A gated MLP. With `zero`, its output projection starts at zero."""
+
     hidden: int
     zero: bool = False
 
@@ -77,6 +83,6 @@ FASTEST_RADIANS = 16.0
 
 
 def time_features(t: Float[Array, "*batch 1"], count: int) -> Float[Array, "*batch count"]:
-    """All are 0 at t = 0, so an interval's embedding vanishes where r = t."""
+    """Returns sinusoidal features. All are 0 at t = 0, so an empty interval embeds to zero."""
     angles = t * np.geomspace(0.5, FASTEST_RADIANS, count // 2, dtype=np.float32)
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles) - 1], axis=-1)

@@ -14,23 +14,23 @@ from jaxtyping import Array, Float, PyTree
 
 from unistream_jax.errors import UserError
 from unistream_jax.layers.execution import cast_for_inference, compute_dtype, on_device
-from unistream_jax.layers.quantization import quantized
+from unistream_jax.layers.quantization import InferenceKernel
 
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
-SMALLEST_NARROWED = 256  # A matrix with a shorter side stays fp32: it is cheap, and sensitive.
+MIN_QUANTIZED_SIDE = 256  # A matrix with a shorter side stays fp32: it is cheap, and sensitive.
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _LARGE = 1 << 20  # NumPy is slow to transpose more values, and XLA to compile for fewer.
 
 
 def activation_dtype(precision: Precision) -> np.dtype:
-    """Always fp32 on a CPU, where XLA would widen a whole cache or table to touch one row."""
+    """Returns the activations' type: fp32 on a CPU, where XLA would upcast a whole KV cache."""
     if precision not in typing.get_args(Precision):
         raise UserError(f"the precision must be one of {', '.join(typing.get_args(Precision))}")
     return compute_dtype("float32" if precision == "float32" else "auto")
 
 
 def inference_params(params: PyTree, precision: Precision) -> PyTree:
-    """One matrix at a time, so that the host never holds the model."""
+    """Converts one matrix at a time, so that the host never holds the whole model."""
     if not isinstance(params, dict):
         dtype = activation_dtype(precision if params.size > _LARGE else "float32")
         return on_device(cast_for_inference(params, dtype))
@@ -48,36 +48,30 @@ def inference_params(params: PyTree, precision: Precision) -> PyTree:
     return ready | {name: inference_params(part, precision) for name, part in rest.items()}
 
 
-def inference_table(table: Float[Array, "rows width"], precision: Precision) -> PyTree:
-    """A table that is on the device, as a matrix. It is copied only to be narrowed."""
-    kind = _kind(table.shape, precision)
-    if kind == table.dtype:
-        return {"rows": table}
-    return jax.jit(_narrowed, static_argnums=1)(table, kind)
+def inference_table(table: Float[Array, "rows width"], precision: Precision) -> InferenceKernel:
+    """Returns an embedding table on the device as a kernel. It is copied only to change type."""
+    dtype = _weight_dtype(table.shape, precision)
+    if dtype == table.dtype:
+        return InferenceKernel(table)
+    return jax.jit(InferenceKernel.of, static_argnums=1)(table, dtype)
 
 
-def _kind(shape: Sequence[int], precision: Precision) -> np.dtype:
-    return compute_dtype(precision if min(shape) >= SMALLEST_NARROWED else "float32")
+def _weight_dtype(shape: Sequence[int], precision: Precision) -> np.dtype:
+    return compute_dtype(precision if min(shape) >= MIN_QUANTIZED_SIDE else "float32")
 
 
 def _linear(parts: Sequence[PyTree], precision: Precision) -> PyTree:
     kernels = [np.asarray(part["kernel"]) for part in parts]
-    arrange = _compiled if kernels[0].size > _LARGE else _by_row
-    arranged = jax.device_put(arrange(kernels, _kind(kernels[0].shape, precision)))
+    fuse = _jitted_fuse if kernels[0].size > _LARGE else _fuse
+    layer = {"kernel": jax.device_put(fuse(kernels, _weight_dtype(kernels[0].shape, precision)))}
     if "bias" in parts[0]:
-        arranged["bias"] = on_device(np.concatenate([np.asarray(p["bias"], "f4") for p in parts]))
-    return jax.block_until_ready(arranged)
+        layer["bias"] = on_device(np.concatenate([np.asarray(p["bias"], "f4") for p in parts]))
+    return jax.block_until_ready(layer)
 
 
-def _by_row(kernels: Sequence[Any], kind: np.dtype) -> PyTree:
+def _fuse(kernels: Sequence[Any], dtype: np.dtype) -> InferenceKernel:
     rows = kernels[0].__array_namespace__().concatenate([kernel.T for kernel in kernels])
-    return _narrowed(rows, kind)
+    return InferenceKernel.of(rows, dtype)
 
 
-def _narrowed(rows: Float[Any, "outputs inputs"], kind: np.dtype) -> PyTree:
-    if kind != np.int8:
-        return {"rows": rows.astype(kind)}
-    return dict(zip(("rows", "scale"), quantized(rows.astype(np.float32)), strict=True))
-
-
-_compiled = jax.jit(_by_row, static_argnums=1)
+_jitted_fuse = jax.jit(_fuse, static_argnums=1)

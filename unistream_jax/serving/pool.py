@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import jax
 
+from unistream_jax.compilation import compilation_cache
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.serving.arguments import whole_number
 
@@ -241,7 +242,8 @@ class Pool[S: Session](abc.ABC):
             if self._undelivered:
                 self._deliver(*self._undelivered)
             elif ready:
-                self._advance(ready)
+                with compilation_cache():
+                    self._advance(ready)
             for session in ready:
                 session.warn_of_cut_off()
         return bool(ready)

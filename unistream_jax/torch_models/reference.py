@@ -16,10 +16,9 @@ _CLASSES = {
 }
 
 
-class Probe(NamedTuple):
-    """The inputs that each module gets, on both sides."""
+class SpeechInputs(NamedTuple):
+    """The inputs of VibeVoice's speech modules, in both implementations."""
 
-    tokens: Int[np.ndarray, "1 length"]
     samples: Float[np.ndarray, "1 samples"]
     acoustic: Float[np.ndarray, "1 frames acoustic"]
     semantic: Float[np.ndarray, "1 frames semantic"]
@@ -28,6 +27,7 @@ class Probe(NamedTuple):
 
 
 def require_libraries() -> tuple[Any, Any]:
+    """Returns torch and transformers, or says which extra to install."""
     names = ("torch", "transformers", "diffusers")
     torch, transformers, _ = (
         import_extra(n, "judges", "a comparison with transformers") for n in names
@@ -47,30 +47,29 @@ class Reference:
         self.model = loader.from_pretrained(folder, dtype=self._torch.float32, use_safetensors=True)
         self.model.eval().requires_grad_(False)
 
-    def outputs(self, probe: Probe) -> dict[str, np.ndarray]:
-        tokens, samples, acoustic, semantic, hidden, times = map(self._torch.tensor, probe)
-        parts, results = self.model.model, {"logits": self.model(input_ids=tokens.long()).logits}
-        if self._kind in _CLASSES:
-            results["semantic encoder"] = parts.semantic_tokenizer_encoder(samples[:, None]).latents
+    def logits(self, tokens: Int[np.ndarray, "1 length"]) -> Float[np.ndarray, "1 length tokens"]:
+        """Returns the next-token logits of plain text."""
+        return self.model(input_ids=self._torch.tensor(tokens).long()).logits.numpy()
+
+    def speech_outputs(self, inputs: SpeechInputs) -> dict[str, np.ndarray]:
+        """Returns the output of each of VibeVoice's speech modules."""
+        samples, acoustic, semantic, hidden, times = map(self._torch.tensor, inputs)
+        parts, samples = self.model.model, samples[:, None]
+        results = {"semantic encoder": parts.semantic_tokenizer_encoder(samples).latents}
         if self._kind == "vibevoice_asr":
-            results["acoustic encoder"] = parts.acoustic_tokenizer_encoder(samples[:, None]).latents
+            results["acoustic encoder"] = parts.acoustic_tokenizer_encoder(samples).latents
             results["connectors"] = parts.multi_modal_projector(acoustic, semantic)
-        if self._kind == "vibevoice":
+        else:
             scaled = (acoustic + parts.latent_bias_factor) * parts.latent_scaling_factor
-            results |= {
-                "acoustic encoder": parts.audio_tower.encode(
-                    samples[:, None], sample=False
-                ).latents,
-                "acoustic decoder": parts.audio_tower.decode(acoustic).audio[:, 0],
-                "connectors": parts.multi_modal_projector(scaled)
-                + parts.semantic_connector(semantic),
-                "diffusion head": parts.diffusion_head(acoustic[0], times[0].float(), hidden[0])[
-                    None
-                ],
-            }
+            projected = parts.multi_modal_projector(scaled)
+            velocity = parts.diffusion_head(acoustic[0], times[0].float(), hidden[0])
+            results["acoustic encoder"] = parts.audio_tower.encode(samples, sample=False).latents
+            results["acoustic decoder"] = parts.audio_tower.decode(acoustic).audio[:, 0]
+            results["connectors"] = projected + parts.semantic_connector(semantic)
+            results["diffusion head"] = velocity[None]
         return {name: value.numpy() for name, value in results.items()}
 
-    def speak(
+    def generate(
         self,
         prompt: list[int],
         voice: Float[np.ndarray, " samples"],
@@ -78,7 +77,7 @@ class Reference:
         steps: int,
         guidance: float,
     ) -> Float[np.ndarray, " samples"]:
-        """transformers' own generation loop, kept from stopping, with a frame for each noise."""
+        """Runs transformers' own generation loop, kept from stopping, for a frame per noise."""
         torch, frame_token, draws = self._torch, self.model.config.audio_token_id, iter(noise)
 
         def go_on(_tokens: Any, scores: Any) -> Any:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections import deque
 from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
@@ -11,10 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
-from numpy.typing import ArrayLike
 
 from unistream_jax.audio.loudness import AutomaticGain
-from unistream_jax.audio.resample import Resampler
 from unistream_jax.audio.timebase import (
     FRAME_RATE,
     FRAME_SAMPLES,
@@ -22,20 +19,19 @@ from unistream_jax.audio.timebase import (
     Samples,
     frame_count,
 )
-from unistream_jax.errors import UserError
-from unistream_jax.layers.attention import KVCache
+from unistream_jax.compilation import compilation_cache
+from unistream_jax.layers.attention import KVCache, reserve
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
-from unistream_jax.layers.quantization import times_rows
 from unistream_jax.layers.transformer import empty_cache
-from unistream_jax.serving.arguments import has_channels_first, samples_and_rate
-from unistream_jax.serving.pool import Pool, RecognizedWord, Session
+from unistream_jax.serving.asr import BaseAsrSession
+from unistream_jax.serving.pool import Pool, RecognizedWord
 from unistream_jax.serving.slots import where_active, with_cache_row, with_slot
 from unistream_jax.speech.tokenizer import SpeechTokenizer
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.unistream.layouts import AsrLayout, Interleaved, Kind
 from unistream_jax.unistream.model import UniStream
 
-_BLOCK_MARKERS = 3  # One before the block, and one at each of its ends.
+_BLOCK_SPECIAL_TOKENS = 3  # One special token precedes a block, and one is at each of its ends.
 
 
 class AsrState(NamedTuple):
@@ -44,7 +40,7 @@ class AsrState(NamedTuple):
 
 
 class AudioBlock(NamedTuple):
-    """`samples` fill the positions whose kind is SPEECH; `counts` positions are in use."""
+    """A step's input. `samples` fill the SPEECH positions, and `counts` positions are in use."""
 
     samples: Float[Any, "slots samples"]
     tokens: Int[Any, "slots width"]
@@ -54,35 +50,41 @@ class AudioBlock(NamedTuple):
 
     @classmethod
     def empty(cls, slots: int, frames: int) -> "AudioBlock":
-        """A slot with a count of 0 is idle, and its state stays as it is."""
-        tokens, kinds = np.zeros((2, slots, frames + _BLOCK_MARKERS), np.int32)
+        """Returns a block in which every slot is idle. An idle slot keeps its state."""
+        tokens, kinds = np.zeros((2, slots, frames + _BLOCK_SPECIAL_TOKENS), np.int32)
         samples = np.zeros((slots, frames * FRAME_SAMPLES), np.float32)
         return cls(samples, tokens, kinds, *np.zeros((2, slots), np.int32))
 
 
-class Written(NamedTuple):
+class DecodedTokens(NamedTuple):
+    """The tokens that a step decoded."""
+
     tokens: Int[Array, "slots limit"]
     log_probs: Float[Array, "slots limit"]
     counts: Int[Array, " slots"]
     finished: Bool[Array, " slots"]  # False where the token limit cut the block off.
+    states: Float[Array, "slots layers positions width"] | None = None  # Speech frames come first.
 
 
 @dataclass(frozen=True)
 class AsrStep:
-    """Equal steps share their compiled code."""
+    """The jitted ASR step. Equal steps share their compiled code."""
 
     model: UniStream
     tokenizer: SpeechTokenizer
     layout: AsrLayout
     text_tokens: int
+    record: bool = False  # Whether to return every layer's hidden states too.
 
     @property
     def cache_size(self) -> int:
-        return 1 + self.layout.window + self.layout.frames_due(0) + _BLOCK_MARKERS
+        return 1 + self.layout.window + self.layout.frames_due(0) + _BLOCK_SPECIAL_TOKENS
 
     @property
     def first_cache_size(self) -> int:
-        first_step = self.layout.frames_due(0) + _BLOCK_MARKERS + self.layout.max_block_tokens
+        first_step = (
+            self.layout.frames_due(0) + _BLOCK_SPECIAL_TOKENS + self.layout.max_block_tokens
+        )
         return min(self.cache_size, first_step + 1)
 
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
@@ -96,26 +98,31 @@ class AsrStep:
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
     def __call__(
         self, params: PyTree, state: AsrState, block: AudioBlock
-    ) -> tuple[AsrState, Written]:
+    ) -> tuple[AsrState, DecodedTokens]:
         latents, encoder = apply_streaming(
             self.tokenizer, "encode", params["speech_tokenizer"], state.encoder, block.samples
         )
         frame = jnp.maximum(jnp.cumsum(block.kinds == Kind.SPEECH, axis=1) - 1, 0)
         acoustic, semantic = (jnp.take_along_axis(x, frame[..., None], axis=1) for x in latents)
-        model = self.model.with_params(params["unistream"])
+        model = self.model.with_params(params["unistream"], self.record)
         inputs = model.embed(block.tokens, block.kinds, acoustic, semantic)
         hidden, cache = model.prefill(inputs, block.counts, state.cache, self.layout.window)
-        cache, written = self._write(params, hidden, cache, block)
-        return AsrState(cache, where_active(block.counts > 0, encoder, state.encoder)), written
+        cache, decoded = self._decode(params, hidden, cache, block)
+        if self.record:
+            *_, mask = reserve(state.cache, block.counts, inputs.shape[1], self.layout.window)
+            states = jnp.stack(model.backbone.layer_outputs([mask])[0], axis=1)
+            order = jnp.argsort(block.kinds != Kind.SPEECH)[:, None, :, None]
+            decoded = decoded._replace(states=jnp.take_along_axis(states, order, axis=2))
+        return AsrState(cache, where_active(block.counts > 0, encoder, state.encoder)), decoded
 
-    def _write(
+    def _decode(
         self,
         params: PyTree,
         hidden: Float[Array, "slots width"],
         cache: KVCache,
         block: AudioBlock,
-    ) -> tuple[KVCache, Written]:
-        """Greedy decoding. The terminator is left for the next block to read."""
+    ) -> tuple[KVCache, DecodedTokens]:
+        """Decodes greedily. The terminator is left for the next block to prefill."""
         limit, config = self.layout.max_block_tokens, self.model.config
         terminators = block.terminators
         ids = jnp.arange(config.vocabulary)
@@ -124,126 +131,94 @@ class AsrStep:
         )
         allowed = is_text | (ids == terminators[:, None])
 
-        def choose(written: Written, hidden: Array, index: Array | int) -> Written:
-            logits = times_rows(hidden, **params["text_head"])
+        def choose(decoded: DecodedTokens, hidden: Array, index: Array | int) -> DecodedTokens:
+            logits = params["text_head"].project(hidden)
             log_probs = jnp.where(allowed, jax.nn.log_softmax(logits), -jnp.inf)
             token = jnp.argmax(log_probs, axis=-1)
-            return written._replace(
-                tokens=written.tokens.at[:, index].set(token, mode="drop"),
-                log_probs=written.log_probs.at[:, index].set(log_probs.max(-1), mode="drop"),
-                finished=written.finished | (token == terminators),
+            return decoded._replace(
+                tokens=decoded.tokens.at[:, index].set(token, mode="drop"),
+                log_probs=decoded.log_probs.at[:, index].set(log_probs.max(-1), mode="drop"),
+                finished=decoded.finished | (token == terminators),
             )
 
-        def advance(carry: tuple[Array, KVCache, Written]) -> tuple[Array, KVCache, Written]:
-            index, cache, written = carry
+        def advance(
+            carry: tuple[Array, KVCache, DecodedTokens],
+        ) -> tuple[Array, KVCache, DecodedTokens]:
+            index, cache, decoded = carry
             model = self.model.with_params(params["unistream"])
-            active = (~written.finished).astype(jnp.int32)
-            inputs = model.embed_tokens(written.tokens[:, index, None])
+            active = (~decoded.finished).astype(jnp.int32)
+            inputs = model.embed_tokens(decoded.tokens[:, index, None])
             hidden, cache = model.prefill(inputs, active, cache, self.layout.window)
-            written = written._replace(counts=written.counts + active)
-            return index + 1, cache, choose(written, hidden, index + 1)
+            decoded = decoded._replace(counts=decoded.counts + active)
+            return index + 1, cache, choose(decoded, hidden, index + 1)
 
         table = jnp.zeros((len(hidden), limit), jnp.int32)
-        empty = Written(table, table.astype(jnp.float32), table[:, 0], block.counts == 0)
-        _, cache, written = jax.lax.while_loop(
+        empty = DecodedTokens(table, table.astype(jnp.float32), table[:, 0], block.counts == 0)
+        _, cache, decoded = jax.lax.while_loop(
             lambda carry: (carry[0] < limit) & ~carry[2].finished.all(),
             advance,
             (jnp.int32(0), cache, choose(empty, hidden, 0)),
         )
-        return cache, written
+        return cache, decoded
 
 
 _TYPICAL_WORD_SECONDS = 0.4
 
 
 class AsrPool(Pool["AsrSession"]):
+    """Runs ASR sessions with continuous batching."""
+
+    @compilation_cache()
     def __init__(self, step: AsrStep, params: PyTree, text: TextTokenizer, slots: int) -> None:
         super().__init__(slots)
-        self.model, self.text, self._params = step, text, params
+        self.step_fn, self.text, self._params = step, text, params
         self._state = step.start(params, self.slots, step.cache_size)
 
     def listen(self) -> "AsrSession":
+        """Starts an ASR stream in a free slot."""
         return AsrSession(self)
 
     def _advance(self, sessions: list["AsrSession"]) -> None:
-        under_way = {session.slot: session for session in sessions if session.steps}
+        running = {session.slot: session for session in sessions if session.steps}
         for session in (session for session in sessions if not session.steps):
-            # A first block is longer than the others, so it runs alone and then moves in.
-            own = self.model.start(self._params, 1, self.model.first_cache_size)
-            own, written = self.model(self._params, own, self._block({0: session}, 1, 0))
+            # A first block is longer than the others, so it runs alone and then joins the batch.
+            own = self.step_fn.start(self._params, 1, self.step_fn.first_cache_size)
+            own, decoded = self.step_fn(self._params, own, self._block({0: session}, 1, 0))
             slot = np.int32(session.slot)
             cache = with_cache_row(self._state.cache, own.cache, slot)
             self._state = self._state._replace(cache=cache)
             self._state = AsrState(cache, with_slot(self._state.encoder, own.encoder, slot))
-            self._deliver(written, functools.partial(_share_out, {0: session}))
-        if under_way:
-            block = self._block(under_way, self.slots, 1)
-            self._state, written = self.model(self._params, self._state, block)
-            self._deliver(written, functools.partial(_share_out, under_way))
+            self._deliver(decoded, functools.partial(_distribute, {0: session}))
+        if running:
+            block = self._block(running, self.slots, 1)
+            self._state, decoded = self.step_fn(self._params, self._state, block)
+            self._deliver(decoded, functools.partial(_distribute, running))
 
     def _block(self, sessions: dict[int, "AsrSession"], slots: int, step: int) -> AudioBlock:
-        block = AudioBlock.empty(slots, self.model.layout.frames_due(step))
+        block = AudioBlock.empty(slots, self.step_fn.layout.frames_due(step))
         for slot, session in sessions.items():
             session.fill(block, slot)
         return block
 
 
-def _share_out(sessions: dict[int, "AsrSession"], written: Written) -> None:
+def _distribute(sessions: dict[int, "AsrSession"], decoded: DecodedTokens) -> None:
     for slot, session in sessions.items():
-        session.receive(Written(*(part[slot] for part in written)))
+        session.receive(DecodedTokens(*(x if x is None else x[slot] for x in decoded)))
 
 
-class AsrSession(Session[RecognizedWord]):
-    """The words depend neither on how the audio is cut into chunks, nor on other sessions."""
+class AsrSession(BaseAsrSession):
+    """A Uni-Stream ASR stream, which decodes words after each block of frames."""
 
     def __init__(self, pool: AsrPool) -> None:
-        self._layout, self._text = pool.model.layout, pool.text
-        self._markers = pool.model.model.config.special_tokens
-        self._resampler: Resampler | None = None
-        self._rows: int | None = None  # Of audio that comes as `[channels, time]`.
-        self._gain, self._queue, self._queued = AutomaticGain(), deque[Samples](), 0
-        self._block: Samples | None = None  # Kept until its step has succeeded.
-        self._unread: list[int] = []
+        self._layout, self._text = pool.step_fn.layout, pool.text
+        self._special_tokens = pool.step_fn.model.config.special_tokens
+        self._gain = AutomaticGain()
+        self._block: Samples | None = None  # It is kept until its step has succeeded.
+        self._pending: list[int] = []  # The last terminator, which the next block prefills.
+        self.states: list[Float[np.ndarray, "layers frames width"]] = []
         self.steps = self._samples_read = 0
         self._last_end = 0.0
         super().__init__(pool)
-
-    def feed(self, samples: ArrayLike, rate: int | None = None) -> list[RecognizedWord]:
-        """Takes `[time]` or `[time, channels]` audio, and returns the words that it completes.
-
-        After an interrupt, they come out of the next call.
-        """
-        self.put(samples, rate)
-        self._catch_up()
-        return self.take()
-
-    def close(self) -> list[RecognizedWord]:
-        """Ends the audio, and returns the remaining words."""
-        self.end()
-        self._catch_up()
-        return self.take()
-
-    def put(self, samples: ArrayLike, rate: int | None = None) -> None:
-        with self._pool.lock():
-            self._require_open()
-            array, rate = samples_and_rate(samples, rate)
-            # A short chunk could be either way round, so it follows those before it.
-            rows = len(array) if has_channels_first(array) else self._rows
-            array = array.T if array.ndim == 2 and len(array) == rows else array
-            resampler = self._resampler or Resampler(rate)
-            if rate != resampler.rate:
-                raise UserError(f"the sample rate changed from {resampler.rate} to {rate} Hz")
-            self._enqueue(resampler(array))
-            self._resampler, self._rows, self.fed = resampler, rows, self.fed + len(array)
-
-    def _end(self) -> None:
-        if self._resampler:
-            self._enqueue(self._resampler(np.zeros(0, np.float32), last=True))
-        self._ended, self.finished = True, not self._queued
-
-    def _enqueue(self, samples: Samples) -> None:
-        self._queue.append(samples)
-        self._queued += len(samples)
 
     @property
     def ready(self) -> bool:
@@ -254,43 +229,36 @@ class AsrSession(Session[RecognizedWord]):
         """Writes its next step's input into the batch."""
         if self._block is None:
             self._block = self._gain(self._dequeue(block.samples.shape[1]))
-        place = self._markers, self.steps, frame_count(len(self._block))
-        sequence = self._layout.add_audio(Interleaved().add(self._unread), *place)
+        place = self._special_tokens, self.steps, frame_count(len(self._block))
+        sequence = self._layout.add_audio(Interleaved().add(self._pending), *place)
         block.samples[slot, : len(self._block)], block.counts[slot] = self._block, len(sequence)
         block.tokens[slot, : len(sequence)] = sequence.tokens
         block.kinds[slot, : len(sequence)] = sequence.kinds
         block.terminators[slot] = self._layout.terminator(*place)
 
-    def _dequeue(self, count: int) -> Samples:
-        pieces = [np.zeros(0, np.float32)]
-        while self._queue and count:
-            pieces.append(self._queue[0][:count])
-            if len(rest := self._queue.popleft()[count:]):
-                self._queue.appendleft(rest)
-            count -= len(pieces[-1])
-        return np.concatenate(pieces)
-
-    def receive(self, written: Written) -> None:
+    def receive(self, decoded: DecodedTokens) -> None:
         assert self._block is not None
         place = self.steps, frame_count(len(self._block))
-        self._unread = [self._layout.terminator(self._markers, *place)]
+        self._pending = [self._layout.terminator(self._special_tokens, *place)]
+        if decoded.states is not None:
+            self.states.append(np.asarray(decoded.states[:, : place[1]], np.float32))
         self._samples_read += len(self._block)
         self._block, self.steps = None, self.steps + 1
         last = self._layout.is_last(*place)
-        self._add_words(written, last)
+        self._add_words(decoded, last)
         self.finished |= last
 
-    def _add_words(self, written: Written, last: bool) -> None:
+    def _add_words(self, decoded: DecodedTokens, last: bool) -> None:
         layout, now = self._layout, self._samples_read / SAMPLE_RATE
-        if not written.finished:
+        if not decoded.finished:
             limit = layout.max_block_tokens
             self._note_cut_off(
-                f"the model kept writing at {now:.1f} s; cut off after {limit} tokens"
+                f"the model kept decoding at {now:.1f} s; cut off after {limit} tokens"
             )
-        tokens = written.tokens[: written.counts].tolist()
+        tokens = decoded.tokens[: decoded.counts].tolist()
         starts = [i for i, token in enumerate(tokens) if i == 0 or self._text.starts_word(token)]
         texts = [
-            (text, math.exp(written.log_probs[first:stop].sum()))
+            (text, math.exp(decoded.log_probs[first:stop].sum()))
             for first, stop in itertools.pairwise([*starts, len(tokens)])
             for text in self._text.decode_words(tokens[first:stop])
         ]

@@ -1,1 +1,1 @@
-"""The model folder."""
+"""The model folder, and the import and export of other libraries' checkpoints."""

@@ -1,6 +1,9 @@
-"""Reads the `config.json` of VibeVoice, Qwen2 and Llama checkpoints."""
+"""Converts Qwen2 and Llama checkpoints, and finds a system's converter for any other."""
 
-from dataclasses import astuple, dataclass, field, replace
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, astuple, dataclass
 from typing import Any, Literal
 
 from unistream_jax import schema
@@ -8,21 +11,20 @@ from unistream_jax.errors import UserError
 from unistream_jax.folders import Header
 from unistream_jax.layers.language_model import LanguageModelConfig
 from unistream_jax.layers.transformer import RopeScaling, TransformerConfig
-from unistream_jax.speech.vibevoice import VibeVoiceConfig, WaveformNetwork
-from unistream_jax.unistream.layouts import SpecialTokens, StockLayout
-from unistream_jax.unistream.model import HeadConfig, Sampling, UniStreamConfig
-from unistream_jax.weights.foreign_tensors import Naming
-from unistream_jax.weights.model_folder import ModelConfig
+from unistream_jax.registry import system_module
+from unistream_jax.weights.foreign_tensors import (
+    TRANSFORMER_NAMES,
+    Arrangement,
+    Link,
+    Renames,
+    Shape,
+    renamed,
+)
+from unistream_jax.weights.model_folder import ModelFolder
 
-STOCK_SAMPLING = Sampling(steps=10, text_guidance=1.3, voice_guidance=1.3)
-# The markers that a checkpoint's config may name, by its key.
-TTS_MARKERS = {
-    "audio_bos_token_id": "speech_start",
-    "audio_eos_token_id": "speech_end",
-    "audio_token_id": "frame",
-    "eos_token_id": "eos",
-}
-ASR_MARKERS = {"audio_bos_token_id": "listen_start", "audio_eos_token_id": "listen_end"}
+# By `model_type`, the system whose module `converter` has `for_import` and `for_export`.
+_SYSTEMS = dict.fromkeys(("vibevoice", "vibepod", "vibevoice_asr"), "unistream")
+_POSITIONS = 65_536
 
 # In these sections a `Literal` is a setting for which no other value is implemented.
 
@@ -55,69 +57,31 @@ class _Rope:
 
 
 @dataclass(frozen=True)
-class _Network:
-    num_filters: int = 32
-    downsampling_ratios: tuple[int, ...] = WaveformNetwork().strides
-    depths: tuple[int, ...] = WaveformNetwork().depths
-    kernel_size: int = 7
-    ffn_expansion: int = 4
-    rms_norm_eps: float = 1e-5
-    vae_std: float = 0.625
-    hidden_act: Literal["gelu"] = "gelu"
-
-
-@dataclass(frozen=True)
-class _OriginalNetwork:
-    encoder_n_filters: int = 32
-    encoder_ratios: tuple[int, ...] = WaveformNetwork().strides[::-1]
-    encoder_depths: str = "3-3-3-3-3-3-8"
-    layernorm_eps: float = 1e-5
-    fix_std: float = 0.5
-    causal: Literal[True] = True
-    pad_mode: Literal["constant"] = "constant"
-    layernorm: Literal["RMSNorm"] = "RMSNorm"
-
-
-@dataclass(frozen=True)
-class _Head:
-    num_hidden_layers: int = 4
-    intermediate_size: int = 4608
-    head_layers: int | None = None
-    num_head_layers: int | None = None
-    head_ffn_ratio: float | None = None
-    rms_norm_eps: float = 1e-5
-    hidden_act: Literal["silu"] = "silu"
-    diffusion_max_period: Literal[10_000] = 10_000
-    prediction_type: Literal["v_prediction"] = "v_prediction"
-    ddpm_beta_schedule: Literal["cosine", "squaredcos_cap_v2"] = "cosine"
-    ddpm_num_steps: Literal[1000] = 1000
-
-
-@dataclass(frozen=True)
 class _Top:
-    model_type: Literal["vibevoice", "vibepod", "vibevoice_asr", "qwen2", "llama"]
+    model_type: str
     architectures: list[str] | None = None
     tie_word_embeddings: bool | None = None
-    unistream: dict[str, Any] = field(default_factory=dict)  # Left by this project's export.
 
 
-@dataclass(frozen=True)
-class _Reader:
-    fields: Header
-    origin: str
+class ConfigReader:
+    """Parses sections of a checkpoint's `config.json`. `origin` names it in messages."""
+
+    def __init__(self, fields: Header, origin: str) -> None:
+        self.fields, self.origin = fields, origin
+        self.top = self.section(_Top)
 
     def section[T](self, kind: type[T], key: str | None = None) -> T:
+        """Returns the section at `key`, or else the top level, as a dataclass."""
         values = self.fields if key is None else self.fields.get(key) or {}
         origin = f"{self.origin}: {key}" if key else self.origin
         return schema.parse(kind, values, origin, ignore_unknown=True)
 
     def language_model(self, key: str | None) -> LanguageModelConfig:
+        """Returns the architecture of the text model at `key`."""
         text = self.section(_Text, key)
-        settings = {"rope_theta": text.rope_theta} | (
-            text.rope_parameters or text.rope_scaling or {}
-        )
-        rope = _Reader(settings, self.origin)
-        kinds = rope.section(_Rope)
+        rope = {"rope_theta": text.rope_theta} | (text.rope_parameters or text.rope_scaling or {})
+        parse = functools.partial(schema.parse, ignore_unknown=True)
+        kinds = parse(_Rope, rope, self.origin)
         backbone = TransformerConfig(
             text.num_hidden_layers,
             text.hidden_size,
@@ -126,100 +90,111 @@ class _Reader:
             text.intermediate_size,
             rope_base=kinds.rope_theta,
             norm_eps=text.rms_norm_eps,
-            rope_scaling=rope.section(RopeScaling) if "llama3" in astuple(kinds) else None,
+            rope_scaling=parse(RopeScaling, rope, self.origin)
+            if "llama3" in astuple(kinds)
+            else None,
             qkv_bias=text.model_type == "qwen2",
         )
         if text.head_dim not in (None, backbone.head_dim):
             raise UserError(f"{self.origin}: head_dim must be hidden_size / num_attention_heads")
-        tied = text.tie_word_embeddings or bool(self.section(_Top).tie_word_embeddings)
+        tied = text.tie_word_embeddings or bool(self.top.tie_word_embeddings)
         return LanguageModelConfig(backbone, vocabulary=text.vocab_size, tied_text_head=tied)
 
-    def network(self, key: str, naming: Naming) -> tuple[WaveformNetwork, float]:
-        """An encoder's shape, and its latent noise."""
-        if naming != "original":
-            new = self.section(_Network, key)
-            return WaveformNetwork(*astuple(new)[:6]), new.vae_std
-        old = self.section(_OriginalNetwork, key)
-        depths = schema.parse(tuple[int, ...], old.encoder_depths.split("-"), self.origin)
-        strides = old.encoder_ratios[::-1]
-        network = WaveformNetwork(
-            old.encoder_n_filters, strides, depths, norm_eps=old.layernorm_eps
-        )
-        return network, old.fix_std / 0.8
 
-    def head(self, width: int) -> HeadConfig:
-        key = "diffusion_head_config"
-        head = self.section(_Head, key if key in self.fields else None)
-        if head.rms_norm_eps != 1e-5:
-            raise UserError(f"{self.origin}: the diffusion head's rms_norm_eps must be 1e-5")
-        hidden = int(head.head_ffn_ratio * width) if head.head_ffn_ratio else head.intermediate_size
-        layers = head.head_layers or head.num_head_layers or head.num_hidden_layers
-        return HeadConfig(width, hidden, layers)
+def text_config(config: LanguageModelConfig, source: Header) -> Header:
+    """Returns transformers' config. Settings that only it uses come from the imported `source`."""
+    backbone = config.backbone
+    rope: Header = {"rope_type": "default", "rope_theta": backbone.rope_base}
+    if backbone.rope_scaling:
+        rope |= {"rope_type": "llama3"} | asdict(backbone.rope_scaling)
+    kept = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
+    return {
+        "model_type": "qwen2" if backbone.qkv_bias else "llama",
+        "vocab_size": config.vocabulary,
+        "hidden_size": backbone.width,
+        "intermediate_size": backbone.hidden,
+        "num_hidden_layers": backbone.layers,
+        "num_attention_heads": backbone.heads,
+        "num_key_value_heads": backbone.kv_heads,
+        "rms_norm_eps": backbone.norm_eps,
+        "rope_parameters": rope,
+        "rope_theta": backbone.rope_base,
+        "tie_word_embeddings": config.tied_text_head,
+        "max_position_embeddings": _POSITIONS,
+    } | {key: source[key] for key in kept if key in source}
 
-    def special_tokens(
-        self, keys: dict[str, str], vocabulary: int, text_tokens: int
-    ) -> SpecialTokens:
-        given = {
-            name: schema.parse(int, self.fields[key], f"{self.origin}: {key}")
-            for key, name in keys.items()
-            if self.fields.get(key) is not None
-        }
-        special_tokens = replace(SpecialTokens.for_table(vocabulary, text_tokens), **given)
-        if len(set(astuple(special_tokens))) < len(astuple(special_tokens)):
-            special_tokens = replace(
-                SpecialTokens.after(max(text_tokens, max(given.values()) + 1)), **given
+
+class Converter:
+    """Converts between a model folder and a Qwen2 or Llama checkpoint. A system may subclass it.
+
+    Attributes:
+        network: The part that holds the transformer.
+        transformers_reads: Whether transformers can load this format.
+        stores_tied_head: Whether a text head that is tied to the embedding is stored as well.
+        renames: What leads from a flat name here to the checkpoint's.
+        spellings: What leads from any name that a tensor has had to its standard one.
+        constants: The scalars that the checkpoint does not store, by flat name.
+        unused: The prefixes of tensors that the checkpoint may hold without using, by reason.
+    """
+
+    network, transformers_reads, stores_tied_head = "language_model", True, False
+    renames: tuple[Renames, ...] = TRANSFORMER_NAMES, {r"^language_model/": "", "/": "."}
+    spellings: tuple[Renames, ...] = ({r"^model\.": "", r"^(?!lm_head)": "model."},)
+    constants: Mapping[str, float] = {}
+    unused: Mapping[str, str] = {}
+
+    def read_config(self, reader: ConfigReader, text_tokens: int) -> dict[str, Any]:
+        """Returns the model's parts. `text_tokens` is the size of the checkpoint's tokenizer."""
+        return {self.network: reader.language_model(None)}
+
+    def write_config(self, model: ModelFolder, source: Header, name: str) -> dict[str, Header]:
+        """Returns the checkpoint's JSON files by name. `source` is the imported config, if any."""
+        config = model.parts[self.network]
+        classes = ["Qwen2ForCausalLM" if config.backbone.qkv_bias else "LlamaForCausalLM"]
+        return {"config.json": text_config(config, source) | {"architectures": classes}}
+
+    def foreign_name(self, name: str) -> str:
+        """Returns the checkpoint's name for a flat name."""
+        return renamed(name.removeprefix(f"{self.network}/"), *self.renames, *self.spellings)
+
+    def links(self, parts: Mapping[str, Any]) -> dict[str, Link]:
+        """Returns a link for each tensor that the checkpoint stores, by flat name."""
+        model, links = ModelFolder(parts), {}
+        for name, shape in model.shapes().items():
+            stacked = "*" in (foreign := self.foreign_name(name))
+            names = tuple(foreign.replace("*", str(i)) for i in range(shape[0] if stacked else 1))
+            links[name] = Link(
+                names, stacked, shape, *self.arrangement(name, shape[stacked:], model)
             )
-        return special_tokens
+        return {name: link for name, link in links.items() if name not in self.constants}
+
+    def arrangement(self, name: str, shape: Shape, model: ModelFolder) -> Arrangement:
+        """Returns PyTorch's shape for a tensor, and the `split` and `order` that give `shape`."""
+        if name.endswith("/kernel"):
+            return shape[::-1], shape[::-1], (1, 0)
+        return shape, (math.prod(shape),), (0,)
 
 
-_SECTIONS: dict[Naming, tuple[str, str, str]] = {
-    "original": ("decoder_config", "acoustic_tokenizer_config", "semantic_tokenizer_config"),
-    "transformers_tts": ("text_config", "audio_config", "semantic_model_config"),
-    "transformers_asr": (
-        "text_config",
-        "acoustic_tokenizer_encoder_config",
-        "semantic_tokenizer_encoder_config",
-    ),
-}
+def import_converter(reader: ConfigReader) -> Converter:
+    """Returns the converter for a checkpoint with this config."""
+    if (kind := reader.top.model_type) in _SYSTEMS:
+        return system_module(_SYSTEMS[kind], "converter").for_import(reader)
+    if kind not in ("qwen2", "llama"):
+        known = ", ".join([*_SYSTEMS, "qwen2", "llama"])
+        raise UserError(f"{reader.origin}: model_type must be one of {known}, not '{kind}'")
+    return Converter()
 
 
-def naming_of(fields: Header, origin: str) -> Naming:
-    kind = _Reader(fields, origin).section(_Top).model_type
-    if kind in ("qwen2", "llama"):
-        return "text"
-    if "decoder_config" in fields:
-        return "original"
-    return "transformers_asr" if kind == "vibevoice_asr" else "transformers_tts"
+def export_converter(model: ModelFolder, name: str) -> Converter:
+    """Returns the converter to the class of transformers that can hold this model."""
+    if model.system and model.system in _SYSTEMS.values():
+        return system_module(model.system, "converter").for_export(model)
+    if Converter.network not in model.parts:
+        raise UserError(f"{name}: transformers can hold only a text model or a vibevoice model")
+    return Converter()
 
 
-def read_config(fields: Header, origin: str, text_tokens: int) -> ModelConfig:
-    """`text_tokens` is the size of the checkpoint's tokenizer."""
-    reader, naming = _Reader(fields, origin), naming_of(fields, origin)
-    if naming == "text":
-        return ModelConfig(language_model=reader.language_model(None))
-    top, (text_key, acoustic_key, semantic_key) = reader.section(_Top), _SECTIONS[naming]
-    speaks = "asr" not in " ".join([top.model_type, *(top.architectures or ())]).lower()
-    acoustic, noise = reader.network(acoustic_key, naming)
-    semantic, _ = reader.network(semantic_key, naming)
-    text = reader.language_model(text_key)
-    keys = {} if naming == "original" else TTS_MARKERS if speaks else ASR_MARKERS
-    network = UniStreamConfig(
-        text.backbone,
-        reader.head(text.backbone.width) if speaks else None,
-        reader.special_tokens(keys, text.vocabulary, text_tokens),
-        vocabulary=text.vocabulary,
-        tied_text_head=text.tied_text_head,
-    )
-    tokenizer = VibeVoiceConfig("vibevoice", acoustic, semantic, speaks, noise)
-    if top.unistream:
-        own = dict(top.unistream)
-        special_tokens = schema.parse(SpecialTokens, own.pop("markers", {}), origin)
-        trained = schema.parse(ModelConfig, own, origin)
-        return replace(
-            trained,
-            speech_tokenizer=tokenizer,
-            unistream=replace(network, special_tokens=special_tokens),
-        )
-    last_needed = max(getattr(network.special_tokens, name) for name in TTS_MARKERS.values())
-    stock = StockLayout() if speaks and last_needed < network.vocabulary else None
-    return ModelConfig(tokenizer, network, tts=stock, sampling=STOCK_SAMPLING)
+def read_config(fields: Header, origin: str, text_tokens: int) -> dict[str, Any]:
+    """Returns a checkpoint's parts. `text_tokens` is the size of its tokenizer."""
+    reader = ConfigReader(fields, origin)
+    return import_converter(reader).read_config(reader, text_tokens)
