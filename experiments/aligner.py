@@ -7,10 +7,8 @@
 docs/results.md has its time and its error.
 """
 
-from unistream_jax.recipes.corpus_stages import AlignerStage
-from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.train.config import muon
+import unistream_jax as us
 
 
-def experiment() -> Experiment:
-    return Experiment((AlignerStage(rows=6, training=muon(1200)),))
+def experiment() -> us.Experiment:
+    return us.Experiment((us.AlignerStage(rows=6, training=us.muon(1200)),))

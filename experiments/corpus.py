@@ -6,9 +6,8 @@
 `corpus.settings` takes the options of `unistream label`. The result is runs/corpus/corpus/data.
 """
 
-from unistream_jax.recipes.corpus_stages import LabelStage, PrepareStage
-from unistream_jax.recipes.experiment import Experiment
+import unistream_jax as us
 
 
-def experiment() -> Experiment:
-    return Experiment((PrepareStage(), LabelStage()))
+def experiment() -> us.Experiment:
+    return us.Experiment((us.PrepareStage(), us.LabelStage()))

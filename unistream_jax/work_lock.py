@@ -24,14 +24,14 @@ _LEASE = re.compile(r"[0-9a-f]{32}|\w+ \d+")  # The owner, and then the count of
 
 @contextlib.contextmanager
 def locked(workdir: Path) -> Iterator[None]:
-    """A killed job's lock ends with it; in a bucket, a minute later."""
+    """Holds a folder's lock. That of a killed job ends with it, or in a bucket a minute later."""
     workdir.mkdir(parents=True, exist_ok=True)
     with (_lease if is_remote(workdir) else _file_lock)(workdir / _LOCK):
         yield
 
 
 def remove_lock(workdir: Path) -> None:
-    """On a disk a lock is empty, and in a bucket it removes itself."""
+    """Removes the lock's file, which on a disk is empty. In a bucket it removes itself."""
     if not is_remote(lock := workdir / _LOCK) and lock.is_file() and not lock.stat().st_size:
         lock.unlink(missing_ok=True)
 

@@ -3,7 +3,8 @@
     python experiments/benchmarks/labels.py runs/quickstart/corpus/data test-words \
         facebook/wav2vec2-base-960h openai/whisper-base runs/aligner/aligner/model
 
-The data set's word times must be true ones. Weights and biases are fitted on its validation split.
+The data set's word timestamps must be true ones. Weights and biases are fitted on its
+validation split.
 """
 
 import argparse
@@ -34,12 +35,12 @@ def boundary_errors(data: DataSet, split: Split, names: list[str]) -> None:
         times = []
         for index, label in enumerate(clips.labels):
             timed = [n for n in chosen if isinstance(found[n][index], Timing)]
-            trusts = [fitted[names[n]] if fit else sources[n].trust for n in timed]
-            times.append(merge([found[n][index] for n in timed], trusts, label.seconds).times)
+            models = [fitted[names[n]] if fit else sources[n].error_model for n in timed]
+            times.append(merge([found[n][index] for n in timed], models, label.seconds).times)
         start, end = 1000 * np.abs(np.concatenate(times) - true).mean(axis=0)
-        return f"{(start + end) / 2:.1f} (starts {start:.1f}, ends {end:.1f})"
+        return f"{(start + end) / 2:.1f} ms (starts {start:.1f} ms, ends {end:.1f} ms)"
 
-    print(f"Mean boundary error over {len(true)} words, ms")
+    print(f"Mean boundary error over {len(true)} words")
     rows = {name: [n] for n, name in enumerate(names)} | {"merged": [*range(len(names))]}
     for name, chosen in rows.items():
         print(f"  {name}: {errors(chosen, False)}; fitted {errors(chosen, True)}")
@@ -63,8 +64,8 @@ def vote_errors(split: Split) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data")
-    parser.add_argument("split")
+    parser.add_argument("data", help="a data set with true word timestamps")
+    parser.add_argument("split", help="the split to measure")
     parser.add_argument("aligners", nargs="*", help="as for `unistream label --times`")
     options = parser.parse_args()
     data = DataSet(options.data)

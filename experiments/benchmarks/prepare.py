@@ -53,7 +53,7 @@ def peer(source: Path, out: Path, listing_jobs: int) -> None:
 
 
 def timed(*command: Any, **variables: str) -> tuple[float, float]:
-    """Seconds on the clock, and of CPU time."""
+    """Returns the wall-clock and CPU seconds of a command."""
     with tempfile.TemporaryDirectory() as out:
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         started, words = time.perf_counter(), [sys.executable, *map(str, command), "--out", out]
@@ -65,7 +65,9 @@ def timed(*command: Any, **variables: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", type=Path, help="a folder in LibriSpeech's layout")
-    parser.add_argument("--listing-jobs", type=int, nargs="+", default=[1, CORES])
+    parser.add_argument(
+        "--listing-jobs", type=int, nargs="+", default=[1, CORES], help="for lhotse"
+    )
     parser.add_argument("--out", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.out:
@@ -77,8 +79,8 @@ def main() -> None:
     print(f"unistream: {ours:.1f} s, {our_cpu:.1f} s of CPU, on {CORES} cores")
     print(f"its largest process: {memory:.2f} GB")
     for jobs in options.listing_jobs:
-        theirs, cpu = timed(__file__, options.source, "--listing-jobs", jobs, PEER="1")
-        print(f"lhotse, listing with {jobs}: {theirs:.1f} s, {theirs / ours:.2f} times as long")
+        seconds, cpu = timed(__file__, options.source, "--listing-jobs", jobs, PEER="1")
+        print(f"lhotse, listing with {jobs}: {seconds:.1f} s, {seconds / ours:.2f} times as long")
         print(f"its CPU time: {cpu:.1f} s, {cpu / our_cpu:.2f} times as much")
     return None
 

@@ -36,7 +36,7 @@ def make_corpus(folder: Path, utterances: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--utterances", type=int, default=10_000)
+    parser.add_argument("--utterances", type=int, default=10_000, help="in the smaller corpus")
     smaller = parser.parse_args().utterances
     for count in (smaller, 10 * smaller):
         with tempfile.TemporaryDirectory() as scratch:

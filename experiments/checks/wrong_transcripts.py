@@ -15,7 +15,7 @@ from pathlib import Path
 
 from unistream_jax.corpus.label import Labelling, label
 from unistream_jax.corpus.prepare import prepare
-from unistream_jax.corpus.readers.librispeech import read_librispeech
+from unistream_jax.corpus.readers.formats import reader
 from unistream_jax.data.shards import DataSet
 from unistream_jax.data.utterance import Utterance
 from unistream_jax.torch_models.wav2vec2 import DEFAULT_MODEL
@@ -44,11 +44,13 @@ def meets_floor(route: str, data: DataSet, wrong: set[str], right: set[str]) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("subset", type=Path)
+    parser.add_argument("subset", type=Path, help="a folder in LibriSpeech's layout")
     parser.add_argument("--aligner", default=DEFAULT_MODEL, help="as for `label --times`")
-    parser.add_argument("--limit", type=int, help="clips, chosen at random")
+    parser.add_argument("--limit", type=int, help="the number of clips, chosen at random")
     options = parser.parse_args()
-    clips = [x for x in read_librispeech(options.subset.absolute()) if isinstance(x, Utterance)]
+    clips = [
+        x for x in reader("librispeech")(options.subset.absolute()) if isinstance(x, Utterance)
+    ]
     random.Random(0).shuffle(clips)
     clips = clips[: options.limit]
     with tempfile.TemporaryDirectory() as scratch:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from unistream_jax.audio import files
 from unistream_jax.audio.pieces import excerpts
 from unistream_jax.corpus.prepare import prepare
-from unistream_jax.corpus.readers.formats import READERS
+from unistream_jax.corpus.readers.formats import reader
 from unistream_jax.corpus.readers.splits import Validation
 from unistream_jax.data.utterance import Problem, Utterance
 
@@ -107,7 +107,7 @@ def test_a_command_is_refused_by_name_and_never_run(tmp_path):
         "cuts.jsonl": lines({"id": "c", "duration": 1, "recording": recording}),
     }
     for name in ("kaldi", "lhotse"):
-        (problem,) = READERS[name](save(tmp_path, texts))
+        (problem,) = reader(name)(save(tmp_path, texts))
         assert "piped: its audio comes from a command, which is never run" in problem.message
     assert not (tmp_path / "ran").exists()
 
@@ -149,7 +149,7 @@ def test_tars_are_read_in_place(tmp_path):
     ]
     assert "lone: needs both" in (tmp_path / "e/skipped.txt").read_text()
     (tmp_path / "cut.tar").write_bytes((tmp_path / "EN.TAR").read_bytes()[:1024])
-    assert "is no whole, uncompressed tar" in next(READERS["emilia"](tmp_path / "cut.tar")).message
+    assert "is no whole, uncompressed tar" in next(reader("emilia")(tmp_path / "cut.tar")).message
 
     shar = {"id": "r", "sources": [{"type": "shar", "channels": [0]}]}
     cut = {"id": "c", "start": 7, "recording": shar, "supervisions": [SUPERVISION | {"start": 2}]}
@@ -205,7 +205,7 @@ def test_libritts_takes_the_normalized_text(tmp_path):
     ],
 )
 def test_real_manifests(real_speech, name, source, utterances, commands):
-    items = list(READERS[name](real_speech / "formats" / source))
+    items = list(reader(name)(real_speech / "formats" / source))
     assert sum(isinstance(item, Utterance) for item in items) == utterances
     assert ["never run" in x.message for x in items if isinstance(x, Problem)] == [True] * commands
 

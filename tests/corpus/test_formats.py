@@ -21,11 +21,11 @@ from tests.corpus.layouts import (
     write_tar,
 )
 from unistream_jax.audio.files import read_audio
+from unistream_jax.corpus.catalogue import catalogue, unlisted
 from unistream_jax.corpus.prepare import prepare
-from unistream_jax.corpus.readers.catalogue import catalogue, unlisted
-from unistream_jax.corpus.readers.formats import READERS, detect_format, read_corpus
-from unistream_jax.corpus.readers.remote_audio import on_disk
+from unistream_jax.corpus.readers.formats import BUILT_IN_READERS, detect_format, read_corpus
 from unistream_jax.corpus.readers.splits import Validation
+from unistream_jax.corpus.segments import fetched
 from unistream_jax.data.utterance import Problem
 from unistream_jax.errors import UserError
 from unistream_jax.locations import locate
@@ -50,7 +50,7 @@ def stored(source, out):
 
 
 def test_the_layouts_cover_every_reader():
-    assert {READERS[name] for name in FORMATS} == set(READERS.values())
+    assert {BUILT_IN_READERS[name] for name in FORMATS} == set(BUILT_IN_READERS.values())
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -95,8 +95,7 @@ def test_each_format_is_detected_and_read_in_a_bucket(tmp_path, monkeypatch, nam
     assert [(x.id, x.speaker, x.text, x.split) for x in remote] == [
         (x.id, x.speaker, x.text, x.split) for x in local
     ]
-    with on_disk(remote[0].audio) as theirs, on_disk(local[0].audio) as ours:
-        np.testing.assert_array_equal(read_audio(theirs), read_audio(ours))
+    np.testing.assert_array_equal(*(read_audio(fetched(x[0].audio)) for x in (remote, local)))
 
 
 def test_an_ambiguous_folder_is_refused_with_its_candidates(tmp_path):
@@ -194,8 +193,8 @@ def test_parquet_rows_give_their_own_audio_in_any_order(tmp_path):
     ]
     items = read(write_parquet(tmp_path / "a.parquet", rows, row_group_size=170))
     for number in [*range(300), *np.random.default_rng(0).permutation(300)[:40]]:
-        with on_disk(items[number].audio) as audio:
-            assert audio.content == rows[number]["audio"]["bytes"] and not items[number].span
+        audio = fetched(items[number].audio)
+        assert audio.content == rows[number]["audio"]["bytes"] and not items[number].span
 
 
 def test_parquet_takes_samples_and_plain_bytes_and_goes_past_a_broken_file(tmp_path):

@@ -1,6 +1,8 @@
 """`prepare` and `label` as users run them: killed, resumed, on several cores and hosts."""
 
+import inspect
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -11,10 +13,12 @@ import pytest
 import soundfile
 
 from tests.conftest import ROOT
+from unistream_jax.cli.label import LabelData
 from unistream_jax.cli.main import main
 from unistream_jax.corpus import prepare as preparing
+from unistream_jax.corpus.catalogue import catalogue
 from unistream_jax.corpus.label import Labelling, label
-from unistream_jax.corpus.readers.catalogue import catalogue
+from unistream_jax.corpus.labeller import Filters
 from unistream_jax.corpus.readers.splits import Validation
 from unistream_jax.corpus.readers.tones import hum_corpus
 from unistream_jax.data.shards import DataSet
@@ -31,7 +35,7 @@ DYING = """
 import itertools, os, sys
 from unistream_jax.cli.main import main
 from unistream_jax.data.shard_writer import PartWriter
-from unistream_jax.recipes.corpus import prepare
+from unistream_jax.corpus import prepare
 prepare.PART_ITEMS, count, add = 16, itertools.count(), PartWriter.add
 def dying(*arguments, **columns):
     if next(count) == int(sys.argv[1]):
@@ -89,7 +93,7 @@ def test_a_killed_run_and_any_number_of_jobs_give_the_same_records(
 def test_two_hosts_give_the_records_of_one(corpus, tmp_path):
     (tmp_path / "e.py").write_text(
         (ROOT / "experiments/corpus.py").read_text()
-        + "\nfrom unistream_jax.recipes.corpus import prepare\nprepare.PART_ITEMS = 16\n"
+        + "\nfrom unistream_jax.corpus import prepare\nprepare.PART_ITEMS = 16\n"
     )
     sources, times = [f"{corpus}/m.jsonl"], [f"{corpus}/true.ctm"]
     settings = (
@@ -132,7 +136,7 @@ def test_voting_filters_and_the_report(tmp_path, capsys):
     assert data["train"].audio(0)[9000] == pytest.approx(0.2, abs=1e-3)
     assert data["test"].labels[0].text == "Pay $5"
     assert (tmp_path / "out/skipped.txt").read_text().splitlines() == [
-        "backwards.wav: its word times pass the end of its audio",
+        "backwards.wav: its timestamps pass the end of its audio",
         "slow.wav: a block has over 32 frames",
         "short.wav: shorter than 0.3 s",
         "disputed.wav: over 10% of its words are disputed",
@@ -170,3 +174,10 @@ def test_listing_a_corpus_takes_flat_memory(tmp_path):
         return size
 
     assert peak(3000) < peak(300) + 50_000
+
+
+def test_help_states_the_filters_defaults():
+    source = " ".join(inspect.getsource(LabelData).split())
+    for name, default in vars(Filters()).items():
+        if default is not None:
+            assert re.search(rf'{name}: [^"]+"""[^"]+by default, {default}\."""', source)

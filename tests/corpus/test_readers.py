@@ -4,11 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from unistream_jax.corpus.readers.an4 import read_an4
-from unistream_jax.corpus.readers.common_voice import read_common_voice
-from unistream_jax.corpus.readers.folder import read_folder, read_named
-from unistream_jax.corpus.readers.jsonl import read_jsonl
-from unistream_jax.corpus.readers.librispeech import read_librispeech
+from unistream_jax.corpus.readers.formats import reader
 from unistream_jax.data.utterance import Problem, Utterance, Word
 from unistream_jax.errors import UserError
 from unistream_jax.text.words import split_words
@@ -40,7 +36,9 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, form):
     manifest = write(tmp_path / "m.jsonl", form.format(json.dumps(LINE, ensure_ascii=False)))
     words = Word("Zo\u00eb-", 0, 0.2), Word("two.", 0.2, 0.5)
     audio = tmp_path / LINE["audio"]
-    assert list(read_jsonl(manifest)) == [Utterance(LINE["audio"], audio, "7", LINE["text"], words)]
+    assert list(reader("jsonl")(manifest)) == [
+        Utterance(LINE["audio"], audio, "7", LINE["text"], words)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +56,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, form):
 )
 def test_a_malformed_line_is_named_and_reading_goes_on(tmp_path, line, cause):
     line = line if isinstance(line, bytes) else json.dumps(line).encode()
-    bad, good = read_jsonl(
+    bad, good = reader("jsonl")(
         write(tmp_path / "m.jsonl", b"\n%s\n%s" % (line, json.dumps(LINE).encode()))
     )
     assert bad.message.startswith(f"{tmp_path / 'm.jsonl'}:2: ") and cause in bad.message
@@ -72,7 +70,7 @@ def test_librispeech_keeps_its_test_sets_apart(tmp_path):
         write(folder / f"{speaker}-9.trans.txt", f"{speaker}-9-0 A B\r\n")
     write(folder / "2-9.trans.txt", "2-9-0 A B\n2-9-1 LOST\n")
     unlisted = write(folder / "2-9-2.flac")
-    assert summary(read_librispeech(tmp_path)) == [
+    assert summary(reader("librispeech")(tmp_path)) == [
         ("1", ["A", "B"], "test-clean"),
         ("2", ["A", "B"], None),
         f"{folder / '2-9.trans.txt'}:2: no audio file is named 2-9-1, or it is listed twice",
@@ -85,7 +83,7 @@ def test_an4_reads_both_kinds_of_transcript(tmp_path):
     test = write(tmp_path / "etc/an4_test.transcription", "NO (cen2-mdms2-b)\nNO\n")
     write(tmp_path / "wav/an4_clstk/fash/an1-fash-b.flac")
     write(tmp_path / "wav/an4test_clstk/mdms2/cen2-mdms2-b.wav")
-    assert summary(read_an4(tmp_path)) == [
+    assert summary(reader("an4")(tmp_path)) == [
         ("mdms2", ["NO"], "test"),
         f"{test}:2: expected 'WORDS (utterance-speaker-b)'",
         ("fash", ["GO", "ON"], None),
@@ -96,7 +94,7 @@ def test_a_folder_gives_speakers_and_optional_transcripts(tmp_path):
     for name in ("c.wav", "ann/A.WAV", "ann/._A.WAV", "bob/x/b.mp3"):
         write(tmp_path / name)
     write(tmp_path / "ann/a.TXT", "\ufeffone\r\n\r\ntwo")
-    assert summary(read_folder(tmp_path)) == [
+    assert summary(reader("folder")(tmp_path)) == [
         (tmp_path.name, [], None),
         ("ann", ["one", "two"], None),
         ("bob", [], None),
@@ -109,7 +107,10 @@ def test_lone_punctuation_is_no_word():
 
 @pytest.mark.parametrize(
     ("reader", "folder", "utterances", "speakers"),
-    [(read_an4, "an4", 948, 74), (read_librispeech, "LibriSpeech/train-clean-5", 1519, 28)],
+    [
+        (reader("an4"), "an4", 948, 74),
+        (reader("librispeech"), "LibriSpeech/train-clean-5", 1519, 28),
+    ],
 )
 def test_real_corpora(real_speech, reader, folder, utterances, speakers):
     items = list(reader(real_speech / folder))
@@ -125,16 +126,16 @@ def test_common_voice_as_a_spreadsheet_saves_it(tmp_path):
         "\tcd\tb.mp3\t\t2\tvi\t",
     ]
     (tmp_path / "dev.tsv").write_text("\r\n".join(rows), encoding="utf-8-sig")
-    good, bad = read_common_voice(tmp_path / "dev.tsv")
+    good, bad = reader("common_voice")(tmp_path / "dev.tsv")
     assert (good.speaker, good.text, good.language) == ("ab", '"Zoë, she said', "zh-cn")
     assert (good.audio, good.split) == (tmp_path / "clips/a.mp3", "validation")
     assert "dev.tsv:4: needs" in bad.message
     (tmp_path / "validated.tsv").write_text("a\tb\n1\t2")
     with pytest.raises(UserError, match="needs a header with columns such as"):
-        list(read_common_voice(tmp_path / "validated.tsv"))
+        list(reader("common_voice")(tmp_path / "validated.tsv"))
 
 
 def test_a_name_can_start_with_its_speaker(tmp_path):
     for name in ("103-1240-0.flac", "P225_001.wav"):
         (tmp_path / name).touch()
-    assert [item.speaker for item in read_named(tmp_path)] == ["103", "p225"]
+    assert [item.speaker for item in reader("named")(tmp_path)] == ["103", "p225"]

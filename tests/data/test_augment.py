@@ -2,12 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.toys import TEXT
-from unistream_jax.audio.mel import MEL_RATE, clip_mel_magnitudes, expand, mel_edges
-from unistream_jax.corpus.readers.tones import hum_corpus, hum_words
+from unistream_jax.audio.mel import MEL_RATE, clip_mel_magnitudes, mel_edges
+from unistream_jax.corpus.readers.tones import hum_words
 from unistream_jax.data.augment import Augmentation, TimedClip
-from unistream_jax.recipes.corpus_stages import store_utterances
-from unistream_jax.unistream.tokenizer_objective import MelRows
 
 UTTERANCE = hum_words("x", ["do", "fa", "re", "mi"], "low", np.random.default_rng(0))
 CLIP = TimedClip(clip_mel_magnitudes(UTTERANCE.audio), UTTERANCE.words)
@@ -80,14 +77,3 @@ def test_a_room_rings_after_a_click_and_then_falls_silent():
             TimedClip(click, None), np.random.default_rng(seed)
         )
         assert not mel[:10].any() and mel[12].min() > 0 and mel[90:].max() < 1e-3
-
-
-def test_tokenizer_rows_are_labelled_with_what_they_hold(tmp_path):
-    split = store_utterances(hum_corpus(10, 0), tmp_path / "data")["train"]
-    rows, rng = MelRows(split, TEXT, frames=12), np.random.default_rng(0)
-    for _ in range(30):
-        row = rows.labelled(Augmentation(), rng)
-        assert row.counts > 0 and row.labels[: row.counts].tolist() == [c for c in row.ended if c]
-        for frame in np.flatnonzero(row.ended):
-            heard = word_in(expand(row.log_mel[frame * 10 - 14]))
-            assert TEXT.decode_words([row.ended[frame] - 1]) == [heard]

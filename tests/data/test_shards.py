@@ -126,3 +126,11 @@ def test_a_shard_that_is_taken_over_keeps_its_checksums(tmp_path):
     kept = DataSet(tmp_path / "kept")["train"]
     assert kept.read_many("latents", [0, 1]) == [b"1", b"4"]
     assert kept.checksums("latents", kept.index) == [zlib.crc32(b"1"), zlib.crc32(b"4")]
+
+
+def test_version_1_is_refused(tmp_path):
+    numbered(tmp_path, 3)
+    header = json.loads((tmp_path / "dataset.json").read_text())
+    (tmp_path / "dataset.json").write_text(json.dumps(header | {"version": 1}))
+    with pytest.raises(UserError, match="format version 1"):
+        DataSet(tmp_path)

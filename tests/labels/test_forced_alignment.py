@@ -86,7 +86,9 @@ def test_hub_models_find_pipers_known_times():
     for source, error in ((batched, 0.045), (open_label_source("openai/whisper-tiny"), 0.08)):
         timings = source.times(clips, [u.text.split() for u in said])
         assert (
-            np.abs(np.concatenate([t.times for t in timings]) - source.trust.bias - true).mean()
+            np.abs(
+                np.concatenate([t.times for t in timings]) - source.error_model.bias - true
+            ).mean()
             < error
         )
         assert jiwer.cer([u.text for u in said], [t.lower() for t in source.texts(clips)]) < 0.25

@@ -89,11 +89,11 @@ def test_fitted_weights_beat_every_source():
         )
 
     kinds = (0.0, 0.02), (0.05, 0.025), (-0.03, 0.04)
-    trusts, found = (
+    models, found = (
         [TimingErrorModel.fitted(heard(*kind), true) for kind in kinds],
         [heard(*k) for k in kinds],
     )
-    merged = merge([*map(timing, found)], trusts, 500).times
+    merged = merge([*map(timing, found)], models, 500).times
     assert np.abs(merged - true).mean() < 0.8 * min(np.abs(x - true).mean() for x in found)
     assert (np.diff(merged.ravel()) >= 0).all()
 

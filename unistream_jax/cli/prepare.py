@@ -1,4 +1,4 @@
-"""`unistream prepare`"""
+"""The command `unistream prepare`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,18 +15,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prepare:
-    """Turn a corpus into record shards with word times. The same command again resumes."""
+    """Turn a corpus into record shards with word timestamps. Run it again to resume."""
 
     sources: Positional[list[str]]
     """One or more manifests or folders, which may be gs:// paths."""
     out: str
     """A new folder for the data set."""
     format: str | None = None
-    """By default it is detected. jsonl, csv, tsv, ljspeech, audiofolder, parquet, webdataset,
-    folder, named, mfa, librispeech, libritts, vctk, an4, common_voice, emilia, gigaspeech, kaldi,
-    nemo or lhotse."""
+    """The corpus's format, which by default is detected: jsonl, csv, tsv, ljspeech, audiofolder,
+    parquet, webdataset, folder, named, mfa, librispeech, libritts, vctk, an4, common_voice,
+    emilia, gigaspeech, kaldi, nemo, lhotse, or one that a plugin registers."""
     language: str = ""
-    """Of the utterances whose corpus names none, such as de. It decides how numbers are read."""
+    """The language of utterances whose corpus names none, such as de. It decides how numbers are
+    spelled out."""
     validation_share: float = 0.1
     """About this share of the utterances is held out, as whole speakers where that is possible,
     unless the corpus has a validation set."""
@@ -34,13 +35,15 @@ class Prepare:
     """Put every utterance in this split, whatever the corpus and its folders are called. From
     `train`, a validation set is drawn."""
     aligner: str = "facebook/wav2vec2-base-960h"
-    """What supplies missing word times: any source that `label --times` takes."""
+    """The source of missing word timestamps: any that `label --times` takes."""
     align: bool = True
-    """Only Uni-Stream needs word times. --no-align is far faster, and leaves them to `label`."""
+    """Add missing word timestamps, which only Uni-Stream needs. --no-align is far faster, and
+    leaves them to `label`."""
     subset: str | None = None
-    """GigaSpeech's XS, S, M, L or XL (the default), or VCTK's mic1 (the default) or mic2."""
+    """The part to read: GigaSpeech's XS, S, M, L or XL (the default), or VCTK's mic1 (the
+    default) or mic2."""
     jobs: int | None = None
-    """Files to decode at once; by default, one a core."""
+    """The number of files to decode at once; by default, one for each core."""
 
     def run(self) -> None:
         from unistream_jax.corpus.prepare import prepare

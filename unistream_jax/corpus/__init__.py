@@ -1,1 +1,1 @@
-"""From a corpus to labelled shards, part by part, on any number of hosts."""
+"""Turns a corpus into labelled record shards, part by part, on any number of hosts."""

@@ -18,8 +18,10 @@ _GROUP_FRAMES = 20_000  # Clips are sorted by length in groups of this size, to 
 
 @dataclass
 class Encoding(DataJob):
+    """A job that stores a network's outputs for each view (augmented copy) of each utterance."""
+
     data: DataSet
-    copies: int  # Of each utterance, at most.
+    copies: int  # The most views that an utterance has.
     views: Callable[[Split, int], Iterable[View]]
     columns: Callable[[list[View]], list[dict[str, bytes]]]
     inputs: str = ""  # A fingerprint of the network. Parts that another one made are redone.

@@ -1,10 +1,8 @@
-"""From a data set to one with voted transcripts and merged word times. They share their audio."""
+"""Makes a data set with voted transcripts and merged timestamps, which shares another's audio."""
 
 import functools
-import hashlib
-import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +10,22 @@ import numpy as np
 from unistream_jax.audio.timebase import Samples
 from unistream_jax.batching import in_groups
 from unistream_jax.corpus import label_report
-from unistream_jax.corpus.aligners import Aligners
-from unistream_jax.corpus.label_sources import GROUP_SECONDS, Clips, LabelSource, open_label_source
-from unistream_jax.corpus.labeller import Labeller, LabelOutcome, fit_error_models
+from unistream_jax.corpus.label_sources import (
+    GROUP_SECONDS,
+    Aligners,
+    Clips,
+    LabelSource,
+    open_label_source,
+)
+from unistream_jax.corpus.labeller import Filters, Labeller, LabelOutcome, fit_error_models
 from unistream_jax.corpus.parts import DataJob, Part, Workers, run_parts
 from unistream_jax.corpus.sources import file_versions
-from unistream_jax.corpus.transcripts import checked_language, is_test
-from unistream_jax.data.filters import Filters
 from unistream_jax.data.shard_writer import PartWriter
 from unistream_jax.data.shards import DataSet, Split
+from unistream_jax.data.utterance import checked_language, is_test
 from unistream_jax.errors import Rejected, UserError
 from unistream_jax.labels.merge import TimingErrorModel
+from unistream_jax.resume import digest
 from unistream_jax.torch_models.wav2vec2 import DEFAULT_MODEL
 
 _NO_AUDIO: Samples = np.zeros(0, np.float32)
@@ -32,20 +35,30 @@ _Item = tuple[int, LabelOutcome, Samples]
 
 @dataclass(frozen=True)
 class Labelling:
-    """A source is a hub id, a model's folder, a file, a folder of TextGrids, or "stored"."""
+    """The settings of `label`.
+
+    A source is a hub id, a model's folder, a file, a folder of TextGrids, or "stored".
+
+    Attributes:
+        hypotheses: No sources, or two whose ASR hypotheses vote with each transcript.
+        times: The sources of word timestamps, which are merged.
+        reference: A data set with true timestamps, on which the merge's weights are fitted.
+        filters: The limits within which an utterance is kept.
+        language: The language of the utterances that have none, such as "de".
+    """
 
     hypotheses: tuple[str, ...] = ()
     times: tuple[str, ...] = (DEFAULT_MODEL,)
-    reference: str = ""  # A data set with true word times, to fit the merge's weights on.
+    reference: str = ""
     filters: Filters = Filters()
-    language: str = ""  # Of the utterances that have none.
+    language: str = ""
 
     def __post_init__(self) -> None:
         checked_language(self.language)
         if len(self.hypotheses) not in (0, 2) or len(set(self.hypotheses)) == 1:
             raise UserError("a vote needs exactly two different sources of hypotheses")
         if not self.times or len(set(self.times)) < len(self.times):
-            raise UserError("word times need one or more different sources")
+            raise UserError("word timestamps need one or more different sources")
 
 
 def label(
@@ -53,9 +66,10 @@ def label(
     out: Path,
     settings: Labelling,
     jobs: int | None = None,
-    crew: Workers = Workers(),
+    workers: Workers = Workers(),
 ) -> DataSet:
-    return run_parts(_Labelling(data, settings), out, "label", jobs, crew)
+    """Writes a labelled copy of `data` to `out`, with a report. It resumes if it is run again."""
+    return run_parts(_Labelling(data, settings), out, "label", jobs, workers)
 
 
 @dataclass
@@ -65,23 +79,25 @@ class _Labelling(DataJob):
 
     def __post_init__(self) -> None:
         self._open = functools.cache(open_label_source)
-        self._trusts: dict[str, TimingErrorModel] = {}
+        self._error_models: dict[str, TimingErrorModel] = {}
 
     @functools.cached_property
     def _sources(self) -> tuple[list[LabelSource], list[LabelSource]]:
         return [*map(self._open, self.settings.hypotheses)], [*map(self._open, self.settings.times)]
 
     def parts(self) -> Iterator[tuple[Part, int]]:
-        """A part for each shard."""
-        (_, timers), settings = self._sources, self.settings
-        self._trusts = {source.name: source.trust for source in timers}
+        """Yields a part for each shard."""
+        (_, aligners), settings = self._sources, self.settings
+        self._error_models = {source.name: source.error_model for source in aligners}
         if settings.reference:
-            self._trusts = fit_error_models(timers, DataSet(settings.reference))
+            self._error_models = fit_error_models(aligners, DataSet(settings.reference))
         shared = {
             "data": self.data.fingerprint,
             "settings": asdict(settings),
-            "files": [_version(name) for name in (*settings.hypotheses, *settings.times)],
-            "trusts": {name: [trust.error, trust.bias] for name, trust in self._trusts.items()},
+            "files": [
+                digest(file_versions(x), 64) for x in (*settings.hypotheses, *settings.times)
+            ],
+            "trusts": {name: astuple(model) for name, model in self._error_models.items()},
         }
         for name, split in self.data.splits.items():
             _, starts, counts = np.unique(split.index["shard"], True, return_counts=True)
@@ -89,45 +105,47 @@ class _Labelling(DataJob):
                 yield shared | {"split": name, "start": start, "count": count}, count
 
     def tasks(self, part: Part) -> Iterable[tuple[Split, np.ndarray, bool]]:
-        listens = any(source.listens for each in self._sources for source in each)
+        reads_audio = any(source.reads_audio for each in self._sources for source in each)
         indices = part["start"] + np.arange(part["count"])
         runs = np.split(indices, range(_TASK_UTTERANCES, len(indices), _TASK_UTTERANCES))
-        return ((self.data[part["split"]], run, listens) for run in runs)
+        return ((self.data[part["split"]], run, reads_audio) for run in runs)
 
     def work(self, task: tuple[Split, np.ndarray, bool]) -> list[_Item]:
-        split, indices, listens = task
+        split, indices, reads_audio = task
         labels = zip(indices.tolist(), split.read_labels(indices), strict=True)
-        split = split.holding(["audio"], indices) if listens else split
-        return [self._item(split, index, LabelOutcome(label), listens) for index, label in labels]
+        split = split.holding(["audio"], indices) if reads_audio else split
+        return [
+            self._item(split, index, LabelOutcome(label), reads_audio) for index, label in labels
+        ]
 
-    def _item(self, split: Split, index: int, verdict: LabelOutcome, listens: bool) -> _Item:
+    def _item(self, split: Split, index: int, outcome: LabelOutcome, reads_audio: bool) -> _Item:
         try:
             if not is_test(split.name):
-                self.settings.filters.check_duration(verdict.label)
+                self.settings.filters.check_duration(outcome.label)
         except Rejected as reason:
-            verdict.dropped = str(reason)
-        audio = split.audio(index) if listens and not verdict.dropped else _NO_AUDIO
-        return int(split.index["record"][index]), verdict, audio
+            outcome.dropped = str(reason)
+        audio = split.audio(index) if reads_audio and not outcome.dropped else _NO_AUDIO
+        return int(split.index["record"][index]), outcome, audio
 
     def write(self, part: Part, results: Iterator[_Item], writer: PartWriter) -> None:
         split = self.data[part["split"]]
-        trusts = {
-            name: TimingErrorModel(*map(tuple, trust)) for name, trust in part["trusts"].items()
+        error_models = {
+            name: TimingErrorModel(*map(tuple, x)) for name, x in part["trusts"].items()
         }
-        (hypotheses, timers), filters = self._sources, self.settings.filters
-        aligners = Aligners(timers, trusts, filters.min_score)
+        (hypotheses, sources), filters = self._sources, self.settings.filters
+        aligners = Aligners(sources, error_models, filters.min_score)
         labeller = Labeller(hypotheses, aligners, filters, checked_language(self.settings.language))
         for group in in_groups(results, lambda item: item[1].label.seconds, GROUP_SECONDS):
-            todo = [(verdict.label, audio) for _, verdict, audio in group if not verdict.dropped]
+            todo = [(outcome.label, audio) for _, outcome, audio in group if not outcome.dropped]
             clips = Clips([label for label, _ in todo], [audio for _, audio in todo])
             decided = iter(labeller(clips, is_test(split.name)) if todo else ())
-            for record, verdict, _ in group:
-                verdict = verdict if verdict.dropped else next(decided)
-                label_report.count(writer.receipt.tally, split.name, verdict)
-                if verdict.dropped:
-                    writer.receipt.skipped.append(f"{verdict.label.id}: {verdict.dropped}")
+            for record, outcome, _ in group:
+                outcome = outcome if outcome.dropped else next(decided)
+                label_report.count(writer.receipt.tally, split.name, outcome)
+                if outcome.dropped:
+                    writer.receipt.skipped.append(f"{outcome.label.id}: {outcome.dropped}")
                 else:
-                    writer.add(split.name, verdict.label, record)
+                    writer.add(split.name, outcome.label, record)
         if writer.receipt.entries:
             shard = int(split.index["shard"][part["start"]])
             writer.link(split, "audio", shard, self.data.fingerprint)
@@ -136,9 +154,4 @@ class _Labelling(DataJob):
         return self.data.drawn_validation
 
     def conclude(self, scratch: Path) -> None:
-        label_report.write(scratch, asdict(self.settings), self._trusts)
-
-
-def _version(name: str) -> str:
-    """So that a run that resumes does not mix two versions of a file."""
-    return hashlib.sha256(json.dumps(file_versions(name)).encode()).hexdigest()
+        label_report.write(scratch, asdict(self.settings), self._error_models)

@@ -1,4 +1,4 @@
-"""The hours that labelling kept and dropped, by reason."""
+"""Reports the hours that labelling kept and dropped, by reason."""
 
 import json
 from collections import defaultdict
@@ -14,38 +14,39 @@ from unistream_jax.labels.merge import TimingErrorModel
 from unistream_jax.pages.html import page, table, tag
 
 REPORT, KEPT = "report.html", "kept"
-UNJUDGED = "kept without new timestamps, as the aligner does not know its language"
+_UNKNOWN_LANGUAGE = "kept without new timestamps, as the aligner does not know its language"
 _BINS = 40
 _MEASURES = {
-    "seconds": ("Duration, s", 40),
+    "seconds": ("Duration (s)", 40),
     "disputed": ("Disputed share", 1),
-    "score": ("Score", 1),
+    "score": ("Alignment score", 1),
 }
 
 
-def count(tally: dict[str, float], split: str, verdict: LabelOutcome) -> None:
-    """Keys are "measure/group/name"."""
-    outcome = verdict.dropped or (UNJUDGED if verdict.unjudged else KEPT)
-    hours = verdict.label.seconds / 3600
-    tally[f"utterances/{split}/{outcome}"] += 1
-    tally[f"hours/{split}/{outcome}"] += hours
-    side = "dropped" if verdict.dropped else KEPT
+def count(tally: dict[str, float], split: str, outcome: LabelOutcome) -> None:
+    """Adds an utterance to the tally, whose keys are "measure/group/name"."""
+    name = outcome.dropped or (_UNKNOWN_LANGUAGE if outcome.unknown_language else KEPT)
+    hours = outcome.label.seconds / 3600
+    tally[f"utterances/{split}/{name}"] += 1
+    tally[f"hours/{split}/{name}"] += hours
+    side = "dropped" if outcome.dropped else KEPT
     for measure, (_, top) in _MEASURES.items():
-        value = verdict.label.seconds if measure == "seconds" else getattr(verdict, measure)
+        value = outcome.label.seconds if measure == "seconds" else getattr(outcome, measure)
         if value is not None:
             tally[f"{measure}/{side}/{min(int(_BINS * value / top), _BINS - 1)}"] += hours
 
 
 def outcomes(folder: Path) -> list[tuple[str, str, int, float]]:
-    """(split, "kept" or a reason, utterances, hours), the most hours of a split first."""
+    """Returns rows of (split, "kept" or a reason, utterances, hours), the most hours first."""
     tally = _read(folder)
     rows = [(*key, int(tally["utterances"][key]), hours) for key, hours in tally["hours"].items()]
     return sorted(rows, key=lambda row: (row[0], row[1] != KEPT, -row[3]))
 
 
 def write(
-    folder: Path, settings: Mapping[str, Any], trusts: Mapping[str, TimingErrorModel]
+    folder: Path, settings: Mapping[str, Any], error_models: Mapping[str, TimingErrorModel]
 ) -> None:
+    """Writes the report page from the tally in `folder`."""
     from unistream_jax.pages.charts import embedded, panels  # Late: Matplotlib loads slowly.
 
     rows, tally, by_reason = outcomes(folder), _read(folder), defaultdict[str, float](float)
@@ -70,10 +71,11 @@ def write(
             axes.set(xlabel=title, ylabel="Hours")
         every[0].legend()
         spreads = embedded(every, "Hours by duration, disputes and score")
-    weights = [
-        (name, *(f"{1000 * a:.0f} / {1000 * b:.0f}" for a, b in (trust.error, trust.bias)))
-        for name, trust in trusts.items()
+    errors = [
+        (name, *(f"{1000 * seconds:.0f}" for seconds in (*model.error, *model.bias)))
+        for name, model in error_models.items()
     ]
+    columns = [f"{edge} {x} (ms)" for x in ("error", "bias") for edge in ("Start", "End")]
     listed = {name: ", ".join(settings[name]) for name in ("hypotheses", "times")}
     listed |= {name: settings[name] for name in ("reference", "language")} | settings["filters"]
     if listed["min_score"] is None:
@@ -83,8 +85,8 @@ def write(
         bars,
         spreads,
         tag("p", "skipped.txt names each dropped utterance.", kind="note"),
-        tag("h2", "Word times, " + ("fitted" if settings["reference"] else "with default weights")),
-        table(["Source", "Error at starts / ends, ms", "Bias, ms"], weights),
+        tag("h2", "Timestamps, " + ("fitted" if settings["reference"] else "with default weights")),
+        table(["Source", *columns], errors),
         tag("h2", "Settings"),
         table([], [(name, "none" if value == "" else value) for name, value in listed.items()]),
     ]

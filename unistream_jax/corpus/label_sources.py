@@ -1,8 +1,8 @@
-"""What a transcript is voted against and timed by: files, hub models, or the project's own."""
+"""The sources of ASR hypotheses and word timestamps: files, hub models, or a trained aligner."""
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,11 @@ from unistream_jax.errors import UserError
 from unistream_jax.folders import read_json
 from unistream_jax.labels.attention_alignment import align_by_attention
 from unistream_jax.labels.forced_alignment import align_words
-from unistream_jax.labels.merge import TimingErrorModel
-from unistream_jax.labels.timing import Timing, Unaligned, transferred
+from unistream_jax.labels.merge import TimingErrorModel, merge
+from unistream_jax.labels.timing import Timing, Unaligned, UnknownLanguage, transferred
 from unistream_jax.labels.transcript import differs, spoken_timed
 from unistream_jax.locations import is_remote, local_copy, locate
-from unistream_jax.text.languages import guess_language
+from unistream_jax.text.languages import base_language, guess_language
 from unistream_jax.text.spoken_form import spoken_words
 from unistream_jax.threads import threaded
 from unistream_jax.torch_models.choice import open_recognizer
@@ -27,6 +27,8 @@ from unistream_jax.torch_models.whisper import Whisper
 
 GROUP_SECONDS = 900
 STORED = "stored"
+# Where an English model scores this well on another language, its timestamps are good too.
+_FOREIGN_MIN_SCORE = 0.75
 Transcripts = Sequence[Sequence[str]]
 
 
@@ -36,7 +38,7 @@ class Clips:
 
     labels: Sequence[Label]
     audio: Sequence[Samples]
-    heard: dict[str, Any] = field(default_factory=dict)  # So that a model listens only once.
+    log_probs: dict[str, Any] = field(default_factory=dict)  # By source, so each runs only once.
 
     @property
     def languages(self) -> list[str]:
@@ -45,13 +47,21 @@ class Clips:
 
 @dataclass
 class LabelSource(abc.ABC):
+    """A source of ASR hypotheses and of word timestamps.
+
+    Attributes:
+        name: What the user called it.
+        error_model: Its timing error and bias, unless they are fitted on a reference.
+        reads_audio: Whether it needs the audio.
+        min_score: The alignment score below which a transcript counts as wrong.
+    """
+
     name: str
 
-    trust = (
-        TimingErrorModel()
-    )  # Where no reference says better. The models' are from Piper's speech.
-    listens = True
-    min_score = 0.0  # A lower score means a wrong transcript. The models' are from train-clean-5.
+    # The models' defaults were measured on Piper's speech and on LibriSpeech's train-clean-5.
+    error_model = TimingErrorModel()
+    reads_audio = True
+    min_score = 0.0
 
     @property
     def english_only(self) -> bool:
@@ -59,7 +69,7 @@ class LabelSource(abc.ABC):
 
     @abc.abstractmethod
     def texts(self, clips: Clips) -> Sequence[str | None]:
-        """None for an utterance that it does not know."""
+        """Returns a hypothesis for each utterance, or None for one that it does not know."""
 
     @abc.abstractmethod
     def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]: ...
@@ -79,11 +89,11 @@ def _each(
 
 @dataclass
 class _Given(LabelSource):
-    """Files of another tool's results; or without any, the data set's own labels."""
+    """Files of another tool's results, or else the data set's own labels."""
 
     files: Annotations | None = None
 
-    listens = False
+    reads_audio = False
 
     def texts(self, clips: Clips) -> Sequence[str | None]:
         if not self.files:
@@ -92,14 +102,16 @@ class _Given(LabelSource):
 
     def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]:
         if self.files and not self.files.timed:
-            raise UserError(f"{self.name}: has no word times; those come in CTM or TextGrid files")
+            raise UserError(
+                f"{self.name}: has no word timestamps; those come in CTM or TextGrid files"
+            )
 
         def time(words: Sequence[str], timed: Sequence[Word] | None, label: Label) -> Timing:
             guessed = () if self.files else label.guessed
             if timed and differs(" ".join(words), " ".join(word.text for word in timed)):
                 timed, guessed = spoken_timed(timed, guessed, label.language)
             if not timed:
-                raise Unaligned(f"{self.name} has no times for it")
+                raise Unaligned(f"{self.name} has no timestamps for it")
             return transferred(timed, words, guessed)
 
         found = [
@@ -111,9 +123,9 @@ class _Given(LabelSource):
 
 @dataclass
 class _Ctc(LabelSource):
-    model: Any  # wav2vec2, or the project's speller.
+    model: Any  # wav2vec2, or the project's own `CtcAligner`.
 
-    trust = TimingErrorModel((0.022, 0.022))
+    error_model = TimingErrorModel((0.022, 0.022))
     min_score = 0.5
 
     @property
@@ -121,9 +133,9 @@ class _Ctc(LabelSource):
         return self.model.alphabet.is_english
 
     def _log_probs(self, clips: Clips) -> list[Any]:
-        if self.name not in clips.heard:
-            clips.heard[self.name] = self.model.log_probs(clips.audio)
-        return clips.heard[self.name]
+        if self.name not in clips.log_probs:
+            clips.log_probs[self.name] = self.model.log_probs(clips.audio)
+        return clips.log_probs[self.name]
 
     def texts(self, clips: Clips) -> Sequence[str | None]:
         return list(map(self.model.alphabet.read, self._log_probs(clips)))
@@ -136,8 +148,8 @@ class _Ctc(LabelSource):
         return _each(time, transcripts, self._log_probs(clips), clips.languages)
 
 
-class _Speller(_Ctc):
-    trust = TimingErrorModel((0.03, 0.03), bias=(0.075, 0.08))
+class _OwnCtc(_Ctc):
+    error_model = TimingErrorModel((0.03, 0.03), bias=(0.075, 0.08))
     min_score = 0.38
 
 
@@ -149,7 +161,7 @@ class _Whisper(LabelSource):
 
     def __post_init__(self) -> None:
         """`base` and `small` look ahead of the word that they write, and `tiny` does not."""
-        self.trust = TimingErrorModel(
+        self.error_model = TimingErrorModel(
             (0.05, 0.05), (0, 0) if self.model.is_tiny else (-0.11, -0.13)
         )
 
@@ -175,6 +187,7 @@ class _Whisper(LabelSource):
 
 
 def open_label_source(name: str) -> LabelSource:
+    """Opens a hub id, a model's folder, a file, a folder of TextGrids, or "stored"."""
     if name == STORED:
         return _Given(name)
     if _is_own_model(path := locate(name)):
@@ -182,9 +195,9 @@ def open_label_source(name: str) -> LabelSource:
         from unistream_jax.speech.ctc_aligner import CtcAligner
         from unistream_jax.weights.model_folder import ModelFolder
 
-        if (folder := ModelFolder.open(path)).config.speller is None:
+        if (folder := ModelFolder.open(path)).parts.get("speller") is None:
             raise UserError(f"{name}: holds no aligner; experiments/aligner.py trains one")
-        return _Speller(name, CtcAligner(folder.config.speller, folder.params["speller"]))
+        return _OwnCtc(name, CtcAligner(folder.parts["speller"], folder.params["speller"]))
     if is_annotations(name):
         return _Given(name, Annotations(path))
     model = open_recognizer(str(local_copy(path)) if is_remote(path) else name)
@@ -202,3 +215,61 @@ def _is_own_model(path: Path) -> bool:
     with contextlib.suppress(OSError):
         return "format" in read_json(path / "config.json")
     return False
+
+
+class Mismatch(Unaligned):
+    """The transcript scores too low with every source that can score it."""
+
+    def __init__(self, timing: Timing) -> None:
+        super().__init__("its transcript does not match its audio, by the alignment score")
+        self.timing = timing
+
+
+@dataclass
+class Aligners:
+    """Merges the timestamps of several sources, and detects wrong transcripts by their scores."""
+
+    sources: Sequence[LabelSource]
+    error_models: Mapping[str, TimingErrorModel] = field(default_factory=dict)
+    min_score: float | None = None  # By default, each source's own.
+
+    def __call__(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]:
+        found = [source.times(clips, transcripts) for source in self.sources]
+        results: list[Timing | Unaligned] = []
+        for label, words, *own in zip(clips.labels, transcripts, *found, strict=True):
+            try:
+                results.append(self._merged(label, words, own))
+            except Unaligned as reason:
+                results.append(reason)
+        return results
+
+    def _merged(
+        self, label: Label, words: Sequence[str], found: Sequence[Timing | Unaligned]
+    ) -> Timing:
+        # A low score from an English model says nothing about a transcript in another language.
+        able = [
+            (source, result)
+            for source, result in zip(self.sources, found, strict=True)
+            if not source.english_only
+            or self._passes(result, _FOREIGN_MIN_SCORE)
+            or not _is_foreign(label, words)
+        ]
+        usable = [(source, result) for source, result in able if isinstance(result, Timing)]
+        if not usable:
+            raise next((x for _, x in able if isinstance(x, Unaligned)), UnknownLanguage())
+        error_models = [
+            self.error_models.get(source.name, source.error_model) for source, _ in usable
+        ]
+        timing = merge([timing for _, timing in usable], error_models, label.seconds)
+        if timing.score is not None and not any(self._passes(t, s.min_score) for s, t in usable):
+            raise Mismatch(timing)
+        return timing
+
+    def _passes(self, result: Timing | Unaligned, default: float) -> bool:
+        least = default if self.min_score is None else self.min_score
+        return isinstance(result, Timing) and result.score is not None and result.score >= least
+
+
+def _is_foreign(label: Label, words: Sequence[str]) -> bool:
+    language = base_language(label.language) or guess_language(" ".join(words))
+    return language not in ("", "en")

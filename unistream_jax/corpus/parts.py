@@ -1,4 +1,4 @@
-"""Makes a data set part by part: on every core, on any number of hosts, and on after a kill.
+"""Makes a data set part by part, on every core of any number of hosts, and resumes after a kill.
 
 Parts are fixed before the work starts, so no record depends on who made it, or when.
 """
@@ -35,42 +35,44 @@ from unistream_jax.resume import ResultFiles, digest
 from unistream_jax.threads import job_count, threaded
 from unistream_jax.work_lock import locked, remove_lock
 
-Part = Any  # JSON that holds all that decides a part's records.
+Part = Any  # A JSON value that holds everything on which a part's records depend.
 _PARTS, _PART_FILE = "parts", r"\d+-[0-9a-f]{16}\.(json|done)"
 _SHARD_SIGNATURE = bytes.fromhex("83af70d10d884a3f")  # How every ArrayRecord file starts.
 
 
 class DataJob(abc.ABC):
+    """The work that makes a data set, divided into parts, and each part into tasks."""
+
     @abc.abstractmethod
     def parts(self) -> Iterable[tuple[Part, int]]:
-        """Each part and the items in it. Only the first host calls this."""
+        """Yields each part and its number of items. Only the first host calls this."""
 
     @abc.abstractmethod
     def tasks(self, part: Part) -> Iterable[Any]:
-        """At least one."""
+        """Yields a part's tasks, of which there is at least one."""
 
     @abc.abstractmethod
     def work(self, task: Any) -> list[Any]:
-        """A result for each item. Tasks run in threads, side by side."""
+        """Returns a result for each item of a task. Tasks run in parallel threads."""
 
     @abc.abstractmethod
     def write(self, part: Part, results: Iterator[Any], writer: PartWriter) -> None:
-        """Gets the part's results in order. Networks run here, on batches."""
+        """Stores a part's results, which arrive in order. Networks run here, on batches."""
 
     def drawn_validation(self) -> bool | None:
-        """For the header. Only the first host calls this, after `parts`."""
+        """Returns this field of the header. Only the first host calls it, after `parts`."""
         return None
 
     def revised(self, out: Path, receipts: Callable[[], Iterator[Receipt]]) -> Iterator[Receipt]:
-        """May leave records out, in view of all parts. Each call of `receipts` starts anew."""
+        """Leaves records out in view of all parts. Each call of `receipts` starts anew."""
         return receipts()
 
     def conclude(self, scratch: Path) -> None:  # noqa: B027
-        """May add files, once the parts have been joined there."""
+        """Adds files to `scratch`, once the parts have been joined there."""
 
 
 class Workers:
-    """The hosts that share a job. This one works alone."""
+    """The hosts that share a job. This base class stands for a single host."""
 
     rank, size = 0, 1
 
@@ -82,9 +84,9 @@ class Workers:
 
 
 def run_parts(
-    job: DataJob, out: Path, name: str, jobs: int | None, crew: Workers = Workers()
+    job: DataJob, out: Path, name: str, jobs: int | None, workers: Workers = Workers()
 ) -> DataSet:
-    """It removes and replaces only its own files, whatever else has been put in `out`."""
+    """Runs or resumes a job. It removes and replaces only its own files in `out`."""
     jobs, listing, existed, ours = job_count(jobs), list[str](), out.exists(), False
 
     def plan() -> list[tuple[str, int]]:
@@ -92,14 +94,14 @@ def run_parts(
         mark_unfinished(out, _PARTS)
         held.enter_context(locked(out))
         ours = True
-        remove_reserved(out)  # From a join that was cut short.
+        remove_reserved(out)  # A join that was cut short leaves files.
         return _plan(job, out, listing, name)
 
     try:
         with contextlib.ExitStack() as held:
-            todo = crew.on_leader(plan)[crew.rank :: crew.size]
-            crew.on_each(lambda: _work(job, out, todo, name, jobs))
-            crew.on_leader(lambda: _join(job, out, listing))
+            todo = workers.on_leader(plan)[workers.rank :: workers.size]
+            workers.on_each(lambda: _work(job, out, todo, name, jobs))
+            workers.on_leader(lambda: _join(job, out, listing))
     except UserError:
         if ours and not any(file.endswith(".done") for file in _part_files(out)):
             _remove_shards(out, _numbers(_part_files(out)))
@@ -108,12 +110,12 @@ def run_parts(
             if not existed:
                 remove_if_empty(out)
         raise
-    crew.on_leader(lambda: _finish(out))
+    workers.on_leader(lambda: _finish(out))
     return DataSet(out)
 
 
 def _plan(job: DataJob, out: Path, listing: list[str], name: str) -> list[tuple[str, int]]:
-    """A part's name has a hash of its content, so a changed corpus or setting redoes it."""
+    """Returns the unfinished parts. A part's key hashes its content, so a change redoes it."""
     (out / _PARTS).mkdir(exist_ok=True)
     found, present, todo = _part_files(out), {file for file, _ in entries(out)}, []
     planned, done, shards = _numbers(found), set[str](), _by_part(present)
@@ -206,7 +208,7 @@ def _numbers(part_files: Iterable[str]) -> set[int]:
 
 
 def _by_part(names: Iterable[str]) -> defaultdict[int, list[str]]:
-    """Those that have the form of a shard's name."""
+    """Groups the names that have the form of a shard's by their part."""
     shards = defaultdict[int, list[str]](list)
     for shard in filter(None, (re.fullmatch(SHARD_NAME, name) for name in names)):
         shards[int(shard[1])].append(shard[0])
@@ -214,7 +216,7 @@ def _by_part(names: Iterable[str]) -> defaultdict[int, list[str]]:
 
 
 def _is_shard(path: Path) -> bool:
-    """A killed writer's may still be empty."""
+    """Returns whether a file is a shard. That of a killed writer may still be empty."""
     return path.is_file() and (not path.stat().st_size or has_signature(path, _SHARD_SIGNATURE))
 
 

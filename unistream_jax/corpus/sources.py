@@ -21,7 +21,7 @@ _WHOLE_BYTES, _SAMPLE_BYTES = 1 << 30, 4096
 
 
 def file_version(name: str) -> list[int]:
-    """It changes whenever the file is written or replaced, and is empty if there is none."""
+    """Returns numbers that change whenever the file is written, or none if it is missing."""
     try:
         found = locate(name).stat()
     except OSError:
@@ -31,7 +31,7 @@ def file_version(name: str) -> list[int]:
 
 
 def file_versions(name: str) -> list[list[int]]:
-    """Of a file, or of all the files below a folder."""
+    """Returns the version of a file, or of each file below a folder."""
     files = list_files(path, "") if (path := locate(name)).is_dir() else [path]
     return [file_version(str(file)) for file in files]
 
@@ -39,13 +39,13 @@ def file_versions(name: str) -> list[list[int]]:
 def source_fingerprint(
     sources: Sequence[Path], corpus_format: str | None, subset: str | None
 ) -> str:
-    """It covers each source's first utterances and their audio, and a manifest as a whole.
+    """Returns a hash of each source's first utterances, their audio, and the whole manifest.
 
-    On a disk it goes by content, so a copy of the corpus has the same one.
+    On a disk it goes by content, so a copy of the corpus has the same fingerprint.
     """
     digest = hashlib.sha256()
     for source in sources:
-        contents, previous, heard = _Contents(), None, False
+        contents, previous, has_audio = _Contents(), None, False
         digest.update(contents.of(source) if source.is_file() else b"")
         limit = _REMOTE_ITEMS if is_remote(source) else _LOCAL_ITEMS
         for item in itertools.islice(read_corpus([source], corpus_format, subset), limit):
@@ -59,8 +59,8 @@ def source_fingerprint(
             path = item.audio.path if isinstance(item.audio, Recording) else item.location
             if path != previous:
                 digest.update(content := contents.of(path))
-                previous, heard = path, heard or bool(content)
-        if not heard:
+                previous, has_audio = path, has_audio or bool(content)
+        if not has_audio:
             raise UserError(f"{source}: none of its audio files is there")
     return digest.hexdigest()
 
@@ -72,7 +72,7 @@ class _Contents:
         self._budget = _WHOLE_BYTES
 
     def of(self, path: Path) -> bytes:
-        """It is empty for a missing file."""
+        """Returns what identifies a file's content, or nothing for a missing file."""
         if not (version := file_version(str(path))):
             return b""
         if is_remote(path) or not path.is_file():

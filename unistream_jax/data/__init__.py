@@ -1,1 +1,1 @@
-"""Record shards, sequence layouts, packing and Grain streams."""
+"""Record shards, packing, augmentation and Grain streams, which all systems share."""

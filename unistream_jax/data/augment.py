@@ -1,4 +1,4 @@
-"""Augmentation of mel magnitudes that keeps word times right."""
+"""Augments mel magnitudes, keeping word timestamps right, and makes non-speech sounds."""
 
 import itertools
 from dataclasses import dataclass
@@ -7,16 +7,24 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from unistream_jax.audio.mel import MEL_BINS, MEL_RATE, MELS_PER_FRAME, mel_edges
-from unistream_jax.data.non_speech import flicker, non_speech
+from unistream_jax.audio.mel import (
+    MEL_BINS,
+    MEL_RATE,
+    MELS_PER_FRAME,
+    clip_mel_magnitudes,
+    mel_edges,
+)
+from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.data.utterance import Word
 from unistream_jax.schema import require_range
 
 Mel = Float[np.ndarray, "mels bins"]
+_TABLE = 2048  # Samples in one period of a waveform.
+_MAX_HARMONICS = 40
 
 
 class TimedClip(NamedTuple):
-    """Mel magnitudes and the words in them; None where there is no transcript."""
+    """Mel magnitudes and the words in them, which are None where there is no transcript."""
 
     mel: Mel
     words: tuple[Word, ...] | None
@@ -24,26 +32,47 @@ class TimedClip(NamedTuple):
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Each setting's default changes nothing."""
+    """Random changes to mel magnitudes that keep timestamps right. The defaults change nothing.
 
-    delay: bool = False  # By part of a frame, which gives the same sound new latents.
-    tempo: float = 0.0  # Up to this share faster or slower.
-    warp: float = 0.0  # Up to this share of shift along the mel axis, like another vocal tract.
-    gain_db: float = 0.0  # Up to this much louder or quieter.
-    colour_db: float = 0.0  # The spread of a smooth random equaliser.
-    noise: float = 0.0  # The chance of background noise.
-    low_pass: float = 0.0  # The chance of losing the top of the band, as at a lower sample rate.
-    masks: int = 0  # This many bands and moments are blurred out.
-    reorder: float = 0.0  # The chance that the words are shuffled.
-    early_cut_seconds: float = 0.0  # Words are cut apart this much before their times.
-    pause: float = 0.0  # The chance of a pause at each word boundary.
-    speechless: float = 0.0  # The chance that only the background is left.
-    jitter_seconds: float = 0.0  # Up to this much error in each word's end.
-    drop_words: float = 0.0  # The chance that only some of the words are kept.
-    telephone: float = 0.0  # The chance that only about 300 to 3400 Hz is left.
-    reverberation: float = 0.0  # The chance of a room that rings for up to a second.
-    non_speech: float = 0.0  # The chance that tones, music or noises replace the speech.
-    move_last: float = 0.0  # The chance that shuffling moves the last word too.
+    Attributes:
+        delay: Whether to delay by part of a frame, which gives the same sound new latents.
+        tempo: The largest share by which speech becomes faster or slower.
+        warp: The largest share of shift along the mel axis, which imitates another vocal tract.
+        gain_db: The largest change in level, in dB.
+        colour_db: The standard deviation of a smooth random equaliser, in dB.
+        noise: The probability of background noise.
+        low_pass: The probability of losing the top of the band, as at a lower sample rate.
+        masks: The number of frequency masks, and of time masks.
+        reorder: The probability that the words are shuffled.
+        early_cut_seconds: How long before their timestamps words are cut apart.
+        pause: The probability of a pause at each word boundary.
+        speechless: The probability that only the background is left.
+        jitter_seconds: The largest error added to each word's end.
+        drop_words: The probability that only some of the words are kept.
+        telephone: The probability that only about 300 to 3400 Hz is left.
+        reverberation: The probability of reverberation that lasts up to a second.
+        non_speech: The probability that tones, music or noises replace the speech.
+        move_last: The probability that shuffling moves the last word too.
+    """
+
+    delay: bool = False
+    tempo: float = 0.0
+    warp: float = 0.0
+    gain_db: float = 0.0
+    colour_db: float = 0.0
+    noise: float = 0.0
+    low_pass: float = 0.0
+    masks: int = 0
+    reorder: float = 0.0
+    early_cut_seconds: float = 0.0
+    pause: float = 0.0
+    speechless: float = 0.0
+    jitter_seconds: float = 0.0
+    drop_words: float = 0.0
+    telephone: float = 0.0
+    reverberation: float = 0.0
+    non_speech: float = 0.0
+    move_last: float = 0.0
 
     def __post_init__(self) -> None:
         require_range(self, 0, 0.5, "tempo", "warp", "jitter_seconds", "early_cut_seconds")
@@ -131,6 +160,24 @@ class Augmentation:
         return TimedClip(mel, tuple(words))
 
 
+RECORDING_CONDITIONS = Augmentation(
+    delay=True,
+    tempo=0.12,
+    warp=0.04,
+    gain_db=20,
+    colour_db=3,
+    noise=0.4,
+    low_pass=0.3,
+    reorder=0.6,
+    pause=0.06,
+    speechless=0.03,
+    telephone=0.15,
+    reverberation=0.25,
+    non_speech=0.12,
+)
+"""An augmentation with other rooms, microphones, levels and word orders, and non-speech sounds."""
+
+
 def _happens(chance: float, rng: np.random.Generator) -> bool:
     return bool(chance) and rng.random() < chance
 
@@ -168,7 +215,7 @@ def _warp_matrix(shifts: Float[np.ndarray, " 3"]) -> Float[np.ndarray, "bins bin
 
 
 def _background(length: int, peak: float, rng: np.random.Generator) -> Mel:
-    """Hiss of any colour, sometimes with a steady hum; 30 to 70 dB under the speech's peak."""
+    """Returns hiss of any colour, sometimes with a hum, 30 to 70 dB under the speech's peak."""
     level = (peak or 0.3) * 10 ** rng.uniform(-3.5, -1.5)
     tilt = rng.uniform(-2, 0.3) * np.linspace(0, 1, MEL_BINS) + 0.2 * smooth_curve(rng)
     noise = level * 10**tilt * flicker(length, rng)
@@ -178,19 +225,73 @@ def _background(length: int, peak: float, rng: np.random.Generator) -> Mel:
     return noise.astype(np.float32)
 
 
-# Other rooms, microphones, levels and word orders, and sounds that are not speech.
-RECORDING_CONDITIONS = Augmentation(
-    delay=True,
-    tempo=0.12,
-    warp=0.04,
-    gain_db=20,
-    colour_db=3,
-    noise=0.4,
-    low_pass=0.3,
-    reorder=0.6,
-    pause=0.06,
-    speechless=0.03,
-    telephone=0.15,
-    reverberation=0.25,
-    non_speech=0.12,
-)
+def non_speech(length: int, rng: np.random.Generator) -> Mel:
+    """Returns the mel magnitudes of a few instruments and noise sources that play together."""
+    samples = np.zeros(int(length / MEL_RATE * SAMPLE_RATE) + 1, np.float32)
+    pitched = rng.choice(5, p=[0.15, 0.35, 0.2, 0.15, 0.15])
+    for _ in range(pitched):
+        samples += _notes(len(samples), rng) * 10 ** rng.uniform(-0.7, 0)
+    mel = clip_mel_magnitudes(samples)[:length]
+    for _ in range(rng.integers(not pitched, 3)):
+        mel = np.hypot(mel, _noises(length, rng) * 10 ** rng.uniform(-2, -0.5))
+    return mel / max(mel.max(), 1e-9)
+
+
+def _events(
+    count: int, rate: float, rng: np.random.Generator
+) -> tuple[list[slice], Float[np.ndarray, " count"]]:
+    """Returns the spans of a rhythm at `rate` steps a second, and its loudness at each step."""
+    beat = rate * np.exp(rng.uniform(np.log(0.06), np.log(1.2))) if rng.random() < 0.8 else count
+    attack, decay = rate * 10 ** rng.uniform(-3, -0.8), rate * 10 ** rng.uniform(-1.7, 1)
+    held, rests = min(rng.uniform(0.3, 1.5), 1), rng.uniform(-0.3, 0.5)
+    spans, envelope, start = list[slice](), np.zeros(count, np.float32), 0
+    while start < count:
+        span = slice(start, min(start + int(beat * rng.choice([1, 1, 1, 2, 4])) + 1, count))
+        if not spans or rng.random() > rests:
+            time = np.arange(1, int(held * (span.stop - start)) + 1, dtype=np.float32)
+            shape = np.minimum(time / attack, 1) * np.exp(-time / decay)
+            envelope[start : start + len(time)] = shape * rng.uniform(0.5, 1)
+        spans.append(span)
+        start = span.stop
+    return spans, envelope
+
+
+def _notes(count: int, rng: np.random.Generator) -> Samples:
+    """Returns one instrument's melody, or a beep, a siren or a sweep."""
+    spans, envelope = _events(count, SAMPLE_RATE, rng)
+    base = 2 ** (rng.uniform(5.7, 10) if rng.random() < 0.75 else rng.uniform(10, 12.7))
+    octaves, steps = np.zeros(count, np.float32), rng.choice([0, 7, 12])
+    glide = rng.normal() * (rng.random() < 0.3)
+    for span in spans:
+        slope = glide * np.linspace(-1, 1, span.stop - span.start, dtype=np.float32)
+        octaves[span] = rng.integers(-steps, steps + 1) / 12 + slope
+    if rng.random() < 0.3:
+        wobbles = 10 ** rng.uniform(-0.5, 0.9)
+        angles = np.arange(count, dtype=np.float32) * np.float32(2 * np.pi * wobbles / SAMPLE_RATE)
+        octaves += np.float32(rng.uniform(0, 0.4) / wobbles) * np.sin(angles)
+    hertz = np.minimum(np.float32(base) * np.exp2(octaves), 0.45 * SAMPLE_RATE)
+    audible = int(0.5 * SAMPLE_RATE / hertz.max())
+    harmonics = np.arange(1, min(int(rng.choice([1, 3, 8, _MAX_HARMONICS])), audible) + 1)
+    weights = harmonics ** -rng.uniform(0.5, 2) * 10 ** (
+        rng.uniform(0, 0.4) * rng.normal(size=len(harmonics))
+    )
+    weights[1::2] *= rng.random() < 0.8  # A square wave or a clarinet has no even harmonics.
+    period = np.fft.irfft(np.concatenate([[0], weights]), _TABLE).astype(np.float32)
+    turns = np.cumsum(hertz, dtype=np.float64) * (_TABLE / SAMPLE_RATE)
+    return period[turns.astype(np.int64) % _TABLE] / np.abs(period).max() * envelope
+
+
+def _noises(length: int, rng: np.random.Generator) -> Mel:
+    """Returns bursts of coloured noise, such as drums, knocks, clicks or wind."""
+    _, envelope = _events(length, MEL_RATE, rng)
+    bins, knots = np.linspace(0, 1, MEL_BINS), rng.integers(2, 9)
+    colour = np.interp(bins, np.linspace(0, 1, knots), 0.5 * rng.normal(size=knots))
+    colour += rng.uniform(-2.5, 0.5) * bins
+    spectrum = 10 ** (colour - colour.max())
+    return (envelope[:, None] * spectrum * flicker(length, rng)).astype(np.float32)
+
+
+def flicker(length: int, rng: np.random.Generator) -> Mel:
+    """Returns the random factors by which steady noise varies around its mean spectrum."""
+    spread = np.linspace(1.4, 0.5, MEL_BINS)  # Narrow bands average less, so they flicker more.
+    return 1 + spread * (rng.random((length, MEL_BINS), np.float32) - 0.5)

@@ -1,4 +1,4 @@
-"""What sampling and packing need to know about every utterance, in 23 bytes each."""
+"""The index of a split: what sampling and packing need to know of each utterance, in 23 bytes."""
 
 import hashlib
 import math
@@ -23,11 +23,11 @@ ENTRY = np.dtype(
     ]
 )
 Indices = Int[np.ndarray, " utterances"]
-NO_CHECKSUM = 0  # Of a record that was stored before they had any.
+NO_CHECKSUM = 0  # Records of format version 2 have none.
 
 
 def entry_type(columns: Sequence[str]) -> np.dtype:
-    """`ENTRY`, followed by the CRC-32 of the utterance's record in each column."""
+    """Returns `ENTRY`, followed by the CRC-32 of the utterance's record in each column."""
     return np.dtype(ENTRY.descr + [(checksum_field(column), "<u4") for column in columns])
 
 
@@ -36,7 +36,7 @@ def checksum_field(column: str) -> str:
 
 
 def is_consistent(index: np.ndarray, seconds: float) -> bool:
-    """Whether its records are in order, and add up to this duration."""
+    """Returns whether an index's records are in order, and add up to this duration."""
     places = index["shard"].astype(np.uint64) << np.uint64(32) | index["record"]
     total = int(index["samples"].sum(dtype=np.uint64)) / SAMPLE_RATE
     return bool((places[1:] > places[:-1]).all()) and math.isclose(total, seconds)
@@ -49,7 +49,7 @@ def index_entry(shard: int, record: int, label: Label) -> tuple[int, ...]:
 
 
 def by_speaker(index: np.ndarray, among: Indices) -> dict[int, list[int]]:
-    """For each of a few utterances, those of them that have its speaker and are not silent."""
+    """Maps each of a few utterances to those of them that have its speaker and hold speech."""
     entries, groups, found = index[among], defaultdict[int, list[int]](list), {}
     columns = among.tolist(), entries["speaker"].tolist(), entries["words"].tolist()
     for utterance, speaker, words in zip(*columns, strict=True):
@@ -79,7 +79,7 @@ class SpeakerIndex:
         return self._group(self._by_arrival[speaker])
 
     def of(self, utterance: int) -> Indices:
-        """Those by this utterance's speaker."""
+        """Returns the utterances by this utterance's speaker."""
         key = self._index["speaker"][utterance]
         group = int(self._sorted.searchsorted(key))
         known = group < len(self) and self._sorted[group] == key

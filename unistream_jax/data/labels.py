@@ -1,44 +1,52 @@
-"""What is known about a stored utterance without reading its audio."""
+"""The label of a stored utterance: all that is known about it without reading its audio."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import starmap
 from typing import Self
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, frame_count
 from unistream_jax.data.utterance import Word
-from unistream_jax.labels.timing import Timing
 
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    """`words` is None for audio with no word times, and empty for audio with no speech."""
+    """A stored utterance's transcript, timestamps and other metadata.
+
+    Attributes:
+        id: Its name, which is unique in the data set.
+        speaker: Its speaker's name.
+        samples: The length of its audio at 24 kHz.
+        words: Its timed words. They are None without timestamps, and empty without speech.
+        untimed_text: The transcript, where `words` is None.
+        language: A lower-case tag such as "en", where it is known.
+        guessed: The indices of the words whose timestamps are interpolated.
+        written: The corpus's own transcript, where its spoken form differs.
+    """
 
     id: str
     speaker: str
     samples: int
     words: tuple[Word, ...] | None
-    untimed_text: str = ""  # The transcript, where `words` is None.
+    untimed_text: str = ""
     language: str = ""
-    guessed: tuple[int, ...] = ()  # The words whose times no aligner could spell out.
-    written: str = ""  # The corpus's own transcript, where its spoken form differs.
+    guessed: tuple[int, ...] = ()
+    written: str = ""
 
     @property
     def seconds(self) -> float:
+        """The length of its audio in seconds."""
         return self.samples / SAMPLE_RATE
 
     @property
     def frames(self) -> int:
+        """The length of its audio in speech frames, of which a second has 7.5."""
         return frame_count(self.samples)
 
     @property
     def text(self) -> str:
+        """The transcript, with or without timestamps."""
         return " ".join(word.text for word in self.words or ()) or self.untimed_text
-
-    def timed(self, words: Sequence[str], timing: Timing) -> Self:
-        guessed = tuple(timing.guessed.nonzero()[0].tolist())
-        return replace(self, words=timing.words(words), untimed_text="", guessed=guessed)
 
     def to_bytes(self) -> bytes:
         words = self.words and [[w.text, round(w.start, 5), round(w.end, 5)] for w in self.words]

@@ -15,7 +15,6 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-import grain
 import numpy as np
 
 from unistream_jax.audio.timebase import FRAME_SAMPLES, SAMPLE_RATE
@@ -24,9 +23,20 @@ from unistream_jax.data.share import Share
 from unistream_jax.progress import say
 
 if TYPE_CHECKING:  # Models import this module, and run without the record libraries.
+    import grain
+
     from unistream_jax.data.shards import Split
 
 
+# The rows, and the utterances left out by reason.
+type Plan[T] = tuple[list[list[T]], Counter[str]]
+WHOLE_UTTERANCES, BLOCK_UTTERANCES = 32_768, 2048
+COUNTED_BLOCKS, SAMPLED_BLOCKS = 64, 16
+_MARGIN_DEVIATIONS = 5
+CHUNK_STEPS = 96  # For a worker process: several blocks, so that few are planned by two workers.
+_LONGEST_RUN, _FEWEST_RUNS = 32, 65_536
+_SAMPLES_PER_WORD = 2 * FRAME_SAMPLES  # A word takes about as many positions as this much audio.
+_LANE_ROWS = 16
 _THREADS = 4  # So that several parts can wait for a bucket at once.
 
 
@@ -49,23 +59,13 @@ class ReadAhead[K: Hashable, T]:
             return future
 
 
-# The rows, and the utterances left out by reason.
-type Plan[T] = tuple[list[list[T]], Counter[str]]
-WHOLE_UTTERANCES, BLOCK_UTTERANCES = 32_768, 2048
-COUNTED_BLOCKS, SAMPLED_BLOCKS = 64, 16
-_MARGIN_DEVIATIONS = 5
-CHUNK_STEPS = 96  # For a worker process: several blocks, so that few are planned by two workers.
-_LONGEST_RUN, _FEWEST_RUNS = 32, 65_536
-_SAMPLES_PER_WORD = 2 * FRAME_SAMPLES  # A word takes about as many positions as this much audio.
-
-
 class _Block[T](NamedTuple):
     split: "Split"
     rows: list[list[T]]
 
 
 class PackedSource[T](abc.ABC):
-    """`hours` limits it to a random part, which is the same for every task."""
+    """A split's utterances, packed into rows. `hours` limits it to a seeded random part."""
 
     columns: ClassVar[tuple[str, ...]]  # Read ahead, a block at a time.
 
@@ -109,7 +109,7 @@ class PackedSource[T](abc.ABC):
         """Gets the rows of each block that is counted at the start."""
 
     def _fitted(self, rows: list[list[T]]) -> list[list[T]]:
-        """A later block's rows, within any limits that were set from the counted blocks."""
+        """Returns a later block's rows, within any limits set from the counted blocks."""
         return rows
 
     def __len__(self) -> int:
@@ -122,9 +122,7 @@ class PackedSource[T](abc.ABC):
         return f"rejected {counts or 'none'}{among}"
 
     def entries(self, row: int) -> tuple["Split", list[T]]:
-        """A row's entries, and the split to read their records from. Each epoch's rows go on from
-        the numbers of the one before.
-        """
+        """Returns the split to read from, and a row's entries. Row numbers go on across epochs."""
         epoch, row = divmod(row, len(self))
         number = int(np.searchsorted(self._ends, row, "right"))
         block = self._fetch(number).result() if number else self._first
@@ -134,7 +132,7 @@ class PackedSource[T](abc.ABC):
         return block.split, block.rows[(epoch * size + offset) % len(block.rows)]
 
     def walk(self, seed: int, lane: int, lanes: int) -> Callable[[int], int]:
-        """The row at each position of an endless walk. Together, the lanes pass every row."""
+        """Maps each position of an endless walk to a row. Together, the lanes pass every row."""
         import grain
 
         self._kept_blocks += 2
@@ -186,7 +184,7 @@ class PackedSource[T](abc.ABC):
 
 
 def _spread[T](rows: list[list[T]], count: int) -> list[list[T]]:
-    """The same entries in at least `count` rows, by halving those that have the most."""
+    """Returns the same entries in at least `count` rows, by halving those that have the most."""
     rows = list(rows) or [[]]
     fullest = sorted((-len(row), place) for place, row in enumerate(rows))
     while len(rows) < count:
@@ -199,18 +197,16 @@ def _spread[T](rows: list[list[T]], count: int) -> list[list[T]]:
     return rows
 
 
-_LANE_ROWS = 16
-_ENDLESS = grain.MapDataset.range(2**31)
-
-
 def dealt_rows[S: PackedSource](
     sources: Sequence[S], weights: Sequence[float], rows: int, seed: int, share: Share
-) -> grain.MapDataset[list[tuple[S, int]]]:
-    """For each batch, this host's rows as (source, row).
+) -> "grain.MapDataset[list[tuple[S, int]]]":
+    """Returns this host's rows of each batch, as (source, row).
 
     A batch is cut into lanes, and each lane walks blocks of its own. So a host plans only the
     blocks of its lanes, however many hosts there are.
     """
+    import grain
+
     width = rows
     if any(source.in_blocks for source in sources):
         width = max(size for size in range(1, _LANE_ROWS + 1) if rows % size == 0)
@@ -225,4 +221,5 @@ def dealt_rows[S: PackedSource](
         lane: grain.MapDataset.mix([shuffled(n, lane) for n in range(len(sources))], weights)
         for lane in dict(own)
     }
-    return _ENDLESS.map(lambda n: [lanes[lane][n * width + row] for lane, row in own])
+    steps = grain.MapDataset.range(2**31)
+    return steps.map(lambda n: [lanes[lane][n * width + row] for lane, row in own])

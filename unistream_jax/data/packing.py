@@ -11,7 +11,7 @@ NO_TARGET = -1
 
 
 def plan_rows(lengths: Sequence[int], capacity: int, rng: np.random.Generator) -> list[list[int]]:
-    """Each index once. A row takes sequences in random order, then the longest that still fit."""
+    """Packs each index once. A row takes sequences in random order, then the longest that fit."""
     order = rng.permutation(len(lengths)).tolist()
     waiting: dict[int, dict[int, None]] = defaultdict(dict)  # Ordered sets, by length.
     for index in order:
@@ -45,7 +45,7 @@ def plan_rows(lengths: Sequence[int], capacity: int, rng: np.random.Generator) -
 def scattered(
     values: Float[np.ndarray, "chosen features"], chosen: Bool[np.ndarray, "*rows length"]
 ) -> Float[np.ndarray, "*rows length features"]:
-    """In fp32, with zeros at the other positions."""
+    """Places the values at the chosen positions of an fp32 array of zeros."""
     whole = np.zeros((*chosen.shape, values.shape[-1]), np.float32)
     whole[chosen] = values.astype(np.float32, copy=False)
     return whole

@@ -34,7 +34,7 @@ class Sample:
 
     @classmethod
     def of(cls, split: Split) -> Self:
-        """All of a small split. Of a large one, the utterances at evenly spaced moments."""
+        """Takes all of a small split, or a large one's utterances at evenly spaced moments."""
         samples = np.where(split.index["words"] == 0, 0, split.index["samples"])
         if not samples.any():
             raise UserError(f"{split.folder}: the split '{split.name}' holds no speech")
@@ -44,16 +44,15 @@ class Sample:
         else:
             ends = np.cumsum(samples, dtype=np.int64)
             # A random moment in each stretch, as a manifest may repeat a pattern.
-            places = np.arange(SAMPLED_UTTERANCES) + np.random.default_rng(0).random(
-                SAMPLED_UTTERANCES
-            )
+            offsets = np.random.default_rng(0).random(SAMPLED_UTTERANCES)
+            places = np.arange(SAMPLED_UTTERANCES) + offsets
             moments = (places / SAMPLED_UTTERANCES * ends[-1]).astype(np.int64)
             chosen, weights = np.unique(ends.searchsorted(moments, "right"), return_counts=True)
         shares = (weights / weights.sum()).tolist()
         return cls(split.folder, list(zip(split.read_labels(chosen), shares, strict=True)))
 
     def augmented(self, augmentation: Augmentation) -> Self:
-        """With the lengths and timestamps that augmented copies would have."""
+        """Returns the sample with the lengths and timestamps that augmented copies would have."""
         timing = Augmentation(**{name: getattr(augmentation, name) for name in _TIMING})
         if timing == Augmentation():
             return self
@@ -82,7 +81,7 @@ class DataRequirement:
     advice: Callable[[Sequence[tuple[Label, str]]], list[str]] = lambda rejected: []
 
     def rejected(self, limits: Mapping[str, int], among: Sequence[int]) -> dict[int, str]:
-        """The reasons, by place in the sample."""
+        """Returns the reason for each rejection, by position in the sample."""
         reasons = {}
         for place in among:
             try:
@@ -95,27 +94,27 @@ class DataRequirement:
         return sum(self.sample.shares[place][1] for place in places)
 
 
-def require_suitable(demands: Sequence[DataRequirement], max_share: float) -> None:
+def require_suitable(requirements: Sequence[DataRequirement], max_share: float) -> None:
     """Refuses data of which a stage would reject more than `max_share` of the hours."""
     findings, worst = dict[str, list[str]](), 0.0
     raised, other_overrides, remedies = Counter[str](), list[str](), list[str]()
-    for demand in demands:
-        rejected = demand.rejected(demand.limits, range(len(demand.sample.shares)))
-        everything = len(rejected) == len(demand.sample.shares)
-        if (share := demand.share(rejected)) <= max_share and not everything:
+    for requirement in requirements:
+        rejected = requirement.rejected(requirement.limits, range(len(requirement.sample.shares)))
+        everything = len(rejected) == len(requirement.sample.shares)
+        if (share := requirement.share(rejected)) <= max_share and not everything:
             continue
         worst, by_reason = max(worst, 1 if everything else share), Counter[str]()
         for place, reason in rejected.items():
-            by_reason[reason] += demand.sample.shares[place][1]  # type: ignore[assignment]
+            by_reason[reason] += requirement.sample.shares[place][1]  # type: ignore[assignment]
         causes = ", ".join(reason for reason, _ in by_reason.most_common(3))
-        finding = f"{share:.0%} of the hours of {demand.sample.folder} ({causes})"
-        findings.setdefault(finding, []).append(demand.stage)
-        unlimited = dict.fromkeys(demand.limits, _UNLIMITED)
-        hopeless = demand.rejected(unlimited, [*rejected])
+        finding = f"{share:.0%} of the hours of {requirement.sample.folder} ({causes})"
+        findings.setdefault(finding, []).append(requirement.stage)
+        unlimited = dict.fromkeys(requirement.limits, _UNLIMITED)
+        hopeless = requirement.rejected(unlimited, [*rejected])
         helped = [place for place in rejected if place not in hopeless]
-        raised |= Counter(_raised_limits(demand, helped, min(_ADVISED_SHARE, max_share / 4)))
-        labelled = [(demand.sample.shares[place][0], why) for place, why in hopeless.items()]
-        other_overrides += demand.advice(labelled)
+        raised |= Counter(_raised_limits(requirement, helped, min(_ADVISED_SHARE, max_share / 4)))
+        labelled = [(requirement.sample.shares[place][0], why) for place, why in hopeless.items()]
+        other_overrides += requirement.advice(labelled)
         remedies += [_DATA_ADVICE[why] for why in hopeless.values() if why in _DATA_ADVICE]
     if not findings:
         return
@@ -135,12 +134,16 @@ def require_suitable(demands: Sequence[DataRequirement], max_share: float) -> No
     )
 
 
-def _raised_limits(demand: DataRequirement, rejected: list[int], share: float) -> dict[str, int]:
-    """For each limit that rejects over `share` by itself, a round value that does not."""
+def _raised_limits(
+    requirement: DataRequirement, rejected: list[int], share: float
+) -> dict[str, int]:
+    """Returns a round value for each limit that by itself rejects over `share`."""
     raised = {}
-    for name, value in demand.limits.items():
-        others, left = dict.fromkeys(demand.limits, _UNLIMITED), rejected
-        while demand.share(found := demand.rejected(others | {name: value}, left)) > share:
+    for name, value in requirement.limits.items():
+        others, left = dict.fromkeys(requirement.limits, _UNLIMITED), rejected
+        while (
+            requirement.share(found := requirement.rejected(others | {name: value}, left)) > share
+        ):
             step = 1 << max(value.bit_length() - 2, 0)
             raised[name] = value = (value // step + 1) * step
             left = [*found]

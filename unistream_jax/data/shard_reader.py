@@ -28,23 +28,19 @@ def _open_local(path: Path) -> ArrayRecordReader:
     return ArrayRecordReader(native_name(path), "readahead_buffer_size:0,max_parallelism:0")
 
 
-def _read(reader: ArrayRecordReader, records: Sequence[int] | None) -> list[bytes]:
-    return reader.read(0, reader.num_records()) if records is None else reader.read(records)
-
-
 class LocalShard:
-    """Its disk may be a network file system, which has outages too."""
+    """A shard on a disk, which may be a network file system and so have outages too."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._reader = path, _open_local(_require(path))
 
-    def read(self, records: Sequence[int] | None = None) -> list[bytes]:
-        """The records with these ascending numbers, or all."""
+    def read(self, records: Sequence[int]) -> list[bytes]:
+        """Returns the records with these ascending numbers."""
         with contextlib.suppress(RuntimeError, IndexError):
-            return _read(self._reader, records)
+            return self._reader.read(records)
         retried(self._read_through, self._path)
         self._reader = _open_local(self._path)
-        return _read(self._reader, records)
+        return self._reader.read(records)
 
     def _read_through(self) -> None:
         with self._path.open("rb") as file:
@@ -53,7 +49,7 @@ class LocalShard:
 
 
 class RemoteShard:
-    """It is downloaded only if ArrayRecord's own client keeps failing."""
+    """A shard in a bucket. It is downloaded only if ArrayRecord's own client keeps failing."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
@@ -61,16 +57,16 @@ class RemoteShard:
         self._reader: ArrayRecordReader | None = None
         self._copy: ArrayRecordReader | None = None
 
-    def read(self, records: Sequence[int] | None = None) -> list[bytes]:
-        if records is None or self._copy:
-            return _read(self._download(), records)
+    def read(self, records: Sequence[int]) -> list[bytes]:
+        if self._copy:
+            return self._copy.read(records)
         runs = self._runs(records)
         jobs = min(len(runs), REMOTE_READERS)
         found = threaded(self._read_run, runs, jobs) if jobs > 1 else map(self._read_run, runs)
         return list(itertools.chain.from_iterable(found))
 
     def _is_near(self, skipped: int) -> bool:
-        """It judges by the mean size of this shard's records."""
+        """Returns whether to read through a gap, going by the mean size of this shard's records."""
         if not self._record_bytes and (count := self._open().num_records()):
             self._record_bytes = self._path.stat().st_size / count
         return 0 < skipped * self._record_bytes <= _GAP_BYTES

@@ -27,6 +27,8 @@ SKIPPED, TALLY = "skipped.txt", "tally.json"
 
 @dataclass
 class Receipt:
+    """What a finished part holds, which is all that joining the parts needs."""
+
     digest: str = ""
     files: list[str] = field(default_factory=list)
     entries: dict[str, list[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(list))
@@ -39,7 +41,7 @@ class Receipt:
 
 
 class PartWriter:
-    """One shard of each split and column. They pass through `scratch` on the way to a bucket."""
+    """Writes one shard of each split and column, through `scratch` if they go to a bucket."""
 
     def __init__(self, scratch: Path, folder: Path, number: int) -> None:
         self._scratch, self._folder, self._number = scratch, folder, number
@@ -48,7 +50,7 @@ class PartWriter:
         self.receipt = Receipt()
 
     def add(self, split: str, label: Label, record: int | None = None, **columns: bytes) -> None:
-        """`record` is its place in shards that were taken over with `link`."""
+        """Adds an utterance. `record` is its position in shards that `link` takes over."""
         while record is not None and self._records[split] < record:
             self._write(split, {"labels": b""})
         self.receipt.entries[split].append(index_entry(self._number, self._records[split], label))
@@ -74,8 +76,11 @@ class PartWriter:
     def link(self, source: Split, column: str, shard: int, fingerprint: str) -> None:
         """Takes over a shard, after the last `add`. On one file system, that costs no space."""
         name = shard_name(source.name, column, self._number)
-        theirs, ours = source.folder / shard_name(source.name, column, shard), self._folder / name
-        link_file(theirs, ours)
+        existing, linked = (
+            source.folder / shard_name(source.name, column, shard),
+            self._folder / name,
+        )
+        link_file(existing, linked)
         self.receipt.files.append(name)
         self._digest.update(fingerprint.encode())
         if column in source.summary.columns:
@@ -148,7 +153,7 @@ def _entries(receipt: Receipt, split: str, columns: tuple[str, ...]) -> np.ndarr
 
 @contextlib.contextmanager
 def write_data_set(folder: Path) -> Iterator[PartWriter]:
-    """A small data set in one go. It appears at `folder` only once it is complete."""
+    """Writes a small data set in one part. It appears at `folder` only once it is complete."""
     with new_folder(folder := locate(folder)) as scratch:
         writer = PartWriter(scratch, folder if is_remote(folder) else scratch, 0)
         try:

@@ -1,6 +1,5 @@
 """Reads data sets: an index for each split, and ArrayRecord shards for each of its columns."""
 
-import contextlib
 import functools
 import hashlib
 import zlib
@@ -16,36 +15,25 @@ from unistream_jax import schema
 from unistream_jax.audio.files import decode_flac
 from unistream_jax.audio.timebase import Samples
 from unistream_jax.data.index import (
-    ENTRY,
     NO_CHECKSUM,
     Indices,
     SpeakerIndex,
     checksum_field,
     entry_type,
-    index_entry,
     is_consistent,
 )
 from unistream_jax.data.labels import Label
 from unistream_jax.data.shard_reader import REMOTE_READERS, open_shard
 from unistream_jax.errors import UserError, first_line
-from unistream_jax.folders import FolderFormat, Header
+from unistream_jax.folders import FolderFormat
 from unistream_jax.locations import is_remote, local_file, locate
 from unistream_jax.threads import threaded
 
 _OPEN_SHARDS, _CACHED_LABELS = 64, 1 << 14
 
 
-def _without_index(header: Header) -> Header:
-    """Version 1 had no index. It is worked out from the labels."""
-    return header | {"indexed": False}
-
-
-def _without_checksums(header: Header) -> Header:
-    """Version 2 had none, which is what a split's defaults say."""
-    return header
-
-
-FORMAT = FolderFormat("unistream data set", "dataset.json", [_without_index, _without_checksums])
+# Version 2 had no checksums, which is what the defaults of `SplitSummary` say.
+FORMAT = FolderFormat("unistream data set", "dataset.json", [lambda header: header], oldest=2)
 SHARD_NAME = r".+\.[a-z_]+\.(\d{5,})\.array_record"
 
 
@@ -54,7 +42,7 @@ class SplitSummary:
     utterances: int = 0
     seconds: float = 0.0
     shards: int = 0
-    columns: tuple[str, ...] = ()  # Those whose records have checksums in the index.
+    columns: tuple[str, ...] = ()  # The columns whose records have checksums in the index.
     index_sha256: str = ""
 
 
@@ -62,7 +50,7 @@ class SplitSummary:
 class DataSetHeader:
     fingerprint: str
     splits: dict[str, SplitSummary]
-    indexed: bool = True
+    indexed: bool = True  # Stored headers have it, and it is always true.
     # Whether `prepare` chose the validation split itself. Version 2 did not say.
     drawn_validation: bool | None = None
 
@@ -77,18 +65,17 @@ class Split:
     It is pickled without its readers and its index, which a worker process opens on first use.
     """
 
-    def __init__(self, folder: Path, name: str, summary: SplitSummary, indexed: bool) -> None:
-        self.folder, self.name, self.summary, self._indexed = folder, name, summary, indexed
+    def __init__(self, folder: Path, name: str, summary: SplitSummary) -> None:
+        self.folder, self.name, self.summary = folder, name, summary
         self._shard = functools.lru_cache(_OPEN_SHARDS)(
             lambda column, shard: open_shard(folder / shard_name(name, column, shard))
         )
         self._speakers = functools.cache(self._group_speakers)  # Shared with its views.
         self._held: dict[tuple[str, int], bytes] = {}
-        self._all_labels: list[bytes] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         kept = {name: x for name, x in vars(self).items() if name in ("_held", "_index_file")}
-        return Split, (self.folder, self.name, self.summary, self._indexed), kept
+        return Split, (self.folder, self.name, self.summary), kept
 
     def __len__(self) -> int:
         return self.summary.utterances
@@ -96,22 +83,11 @@ class Split:
     @functools.cached_property
     def index(self) -> np.ndarray:
         """An `index.ENTRY` for each utterance, in the order of their shards."""
-        if self._indexed:
-            return np.asarray(np.memmap(self._index_file, entry_type(self.summary.columns), "r"))
-        entries = []
-        for shard in range(self.summary.shards):
-            with self._reading("labels"):
-                records = self._shard("labels", shard).read()
-            for number, record in enumerate(records):
-                self._all_labels.append(record)
-                entries.append(index_entry(shard, number, Label.from_bytes(record)))
-        if len(entries) != len(self):
-            raise self._damaged("labels", "utterances are missing")
-        return np.array(entries, ENTRY)
+        return np.asarray(np.memmap(self._index_file, entry_type(self.summary.columns), "r"))
 
     @functools.cached_property
     def _index_file(self) -> Path:
-        """On this machine, so that worker processes share one download and one check."""
+        """The index on this machine, so that worker processes share one download and one check."""
         if not (path := self.folder / f"{self.name}.index").is_file():
             raise UserError(f"{path}: this index is missing")
         if not self._is_whole(local := local_file(path)):
@@ -131,11 +107,12 @@ class Split:
 
     @functools.cached_property
     def labels(self) -> Sequence[Label]:
+        """Each utterance's label, which is read when it is asked for."""
         return _Labels(self)
 
     @property
     def speakers(self) -> SpeakerIndex:
-        """Of the utterances that are not known to be silent."""
+        """The utterances that are not known to be silent, grouped by speaker."""
         return self._speakers()
 
     def _group_speakers(self) -> SpeakerIndex:
@@ -143,22 +120,22 @@ class Split:
         return SpeakerIndex(self.index, np.flatnonzero(~silent) if silent.any() else None)
 
     def read(self, column: str, index: int) -> bytes:
+        """Returns an utterance's record in one column, such as "audio"."""
         return self._held.get((column, index)) or self.read_many(column, [index])[0]
 
     def read_many(self, column: str, indices: Sequence[int] | Indices) -> list[bytes]:
-        """From a bucket, records that lie close together take one request."""
+        """Returns several records. From a bucket, neighbours take one request together."""
         entries = self.index[np.asarray(indices, np.int64)]
-        if column == "labels" and not self._indexed:  # Stored in groups too large to seek in.
-            return [self._all_labels[index] for index in indices]
-
         places = list(zip(entries["shard"].tolist(), entries["record"].tolist(), strict=True))
         wanted = defaultdict[int, list[int]](list)
         for shard, record in sorted(set(places)):
             wanted[shard].append(record)
 
         def read(shard: int) -> dict[int, bytes]:
-            with self._reading(column):
+            try:
                 records = self._shard(column, shard).read(wanted[shard])
+            except (RuntimeError, IndexError) as error:
+                raise self._damaged(column, first_line(error)) from None
             return dict(zip(wanted[shard], records, strict=True))
 
         waits = is_remote(self.folder) and len(wanted) > 1
@@ -171,12 +148,13 @@ class Split:
         return records
 
     def checksums(self, column: str, entries: np.ndarray) -> list[int]:
-        """Of the records of these index entries."""
+        """Returns the checksums of these index entries' records in one column."""
         if column not in self.summary.columns:
             return [NO_CHECKSUM] * len(entries)
         return entries[checksum_field(column)].tolist()
 
     def read_labels(self, indices: Sequence[int] | Indices) -> list[Label]:
+        """Returns the labels of several utterances."""
         records = self.read_many("labels", indices)
         # Without checksums, this is what tells another data set's shard.
         labels = [Label.from_bytes(record) for record in records if record]
@@ -186,19 +164,20 @@ class Split:
         return labels
 
     def sample_labels(self, limit: int = 200_000) -> Iterator[Label]:
-        """All, or runs of them from all over the split, as for training a text tokenizer."""
+        """Yields all labels, or runs of them from all over a split of more than `limit`."""
         starts = range(0, len(self), 256)
         for start in starts[:: -(-len(self) // limit)]:
             yield from self.labels[start : start + 256]
 
     def audio(self, index: int) -> Samples:
+        """Returns an utterance's samples at 24 kHz."""
         samples = decode_flac(self.read("audio", index))
         if "audio" not in self.summary.columns and len(samples) != self.index["samples"][index]:
             raise self._damaged("audio", "it does not match the index")
         return samples
 
     def holding(self, columns: Sequence[str], indices: Indices) -> "Split":
-        """A view of this split that has those records in memory."""
+        """Returns a view of this split that has those records in memory."""
         held = {
             (column, index): record
             for column in columns
@@ -207,13 +186,6 @@ class Split:
         view = Split.__new__(Split)  # `copy.copy` would drop the open readers, as pickling does.
         vars(view).update(vars(self), _held=held)
         return view
-
-    @contextlib.contextmanager
-    def _reading(self, column: str) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, IndexError) as error:
-            raise self._damaged(column, first_line(error)) from None
 
     def _damaged(self, column: str, cause: str) -> UserError:
         return UserError(f"{self.folder / self.name}.{column}: a shard is damaged ({cause})")
@@ -241,15 +213,25 @@ class _Labels(Sequence[Label]):
 
 
 class DataSet:
-    """Opening one reads its header only. `fingerprint` changes with any record."""
+    """A folder made by `unistream prepare` or `label`. Opening it reads only its header.
+
+    `data["train"]` is a `Split`, with `labels[i]` and `audio(i)` for each utterance.
+
+    Args:
+        folder: A local path or a `gs://` one.
+
+    Attributes:
+        splits: Each `Split` by name.
+        fingerprint: A hash that changes with any record.
+        drawn_validation: Whether `prepare` drew the validation split itself, if that is known.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = locate(folder)
         header = schema.parse(DataSetHeader, FORMAT.read_header(self.folder), str(self.folder))
         self.fingerprint, self.drawn_validation = header.fingerprint, header.drawn_validation
         self.splits = {
-            name: Split(self.folder, name, summary, header.indexed)
-            for name, summary in header.splits.items()
+            name: Split(self.folder, name, summary) for name, summary in header.splits.items()
         }
 
     def __getitem__(self, split: str) -> Split:
@@ -259,5 +241,6 @@ class DataSet:
 
     @property
     def training_splits(self) -> dict[str, Split]:
+        """The split `train`, and `validation` if there is one."""
         held_out = {"validation": self["validation"]} if "validation" in self.splits else {}
         return {"train": self["train"], **held_out}

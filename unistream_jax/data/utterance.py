@@ -1,12 +1,15 @@
-"""What every corpus reader yields."""
+"""The utterances that corpus readers yield, and the normal forms of their fields."""
 
+import re
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
 from unistream_jax.audio.recording import Recording
 from unistream_jax.audio.timebase import Samples
+from unistream_jax.errors import UserError
 
 _NO_SPEAKER = ("n/a", "nan", "null", "none", "unknown")
 _LANGUAGE_NAMES = {
@@ -29,7 +32,13 @@ _LANGUAGE_NAMES = {
 
 @dataclass(frozen=True, slots=True)
 class Word:
-    """A word and its time in seconds."""
+    """A word with its timestamps.
+
+    Attributes:
+        text: The word as the transcript spells it.
+        start: The second at which it starts, from the start of its utterance.
+        end: The second at which it ends.
+    """
 
     text: str
     start: float
@@ -38,19 +47,34 @@ class Word:
 
 @dataclass(frozen=True)
 class Utterance:
-    """`audio` is a file, or 24 kHz samples. Word times count from the start of `span`."""
+    """One item of a corpus, as a reader yields it.
+
+    Attributes:
+        id: A name that is unique in the corpus.
+        audio: The audio file, at any sample rate. Only synthetic corpora give 24 kHz samples.
+        speaker: The speaker's name. If it is empty, each recording counts as a speaker.
+        text: The transcript.
+        words: The timed words. With None an aligner finds them, and `()` means no speech.
+        split: A name such as "validation" or "test". With None, it follows the names of the
+            folders, or else is drawn. "train" keeps the utterance out of that draw.
+        language: A lower-case tag such as "en" or "zh-cn", where it is known.
+        span: The (start, end) in seconds, for a part of the file. An end of None is the file's.
+        guessed: The indices of the words whose timestamps are interpolated.
+        duration: The seconds that a manifest states, which may be rounded.
+        manifest: The file that lists the utterance.
+    """
 
     id: str
     audio: Path | Recording | Samples
-    speaker: str  # Empty where it is unknown. `catalogue` then names the recording.
+    speaker: str
     text: str = ""
     words: tuple[Word, ...] | None = None
     split: str | None = None
-    language: str = ""  # A lower-case tag such as "en" or "zh-cn", where it is known.
-    span: tuple[float, float | None] | None = None  # Seconds of the file; None runs to its end.
-    guessed: tuple[int, ...] = ()  # The words whose times are interpolated.
-    duration: float | None = None  # As a manifest states it, which may be rounded.
-    manifest: Path | None = field(default=None, compare=False, repr=False)  # What lists it.
+    language: str = ""
+    span: tuple[float, float | None] | None = None
+    guessed: tuple[int, ...] = ()
+    duration: float | None = None
+    manifest: Path | None = field(default=None, compare=False, repr=False)
 
     @property
     def location(self) -> Path:
@@ -67,12 +91,28 @@ class Problem:
     message: str
 
 
+Items = Iterator[Utterance | Problem]
+
+
 def language_tag(given: str | None) -> str:
+    """Returns a tag such as "zh-cn" for a tag in any spelling, or for a language's name."""
     name = (given or "").strip().lower().replace("_", "-")
     return _LANGUAGE_NAMES.get(name, name)
 
 
 def speaker_name(given: object) -> str:
-    """In lower case, and empty for the usual ways of writing that there is none."""
+    """Returns the name in lower case, or nothing for a placeholder such as "unknown"."""
     name = unicodedata.normalize("NFC", str(given)).strip().lower()
     return "" if name in _NO_SPEAKER else name
+
+
+def is_test(split: str | None) -> bool:
+    """Returns whether a split is a test set, which is neither corrected nor filtered."""
+    return split not in (None, "train", "validation")
+
+
+def checked_language(given: str) -> str:
+    tag = language_tag(given)
+    if tag and not re.fullmatch("[a-z]{2,3}(-[a-z0-9]+)*", tag):
+        raise UserError(f"'{given}' is no language tag, such as en, de or zh-CN")
+    return tag

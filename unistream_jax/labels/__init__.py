@@ -1,1 +1,1 @@
-"""Transcript voting, word times and their merging. Arrays in, and no models."""
+"""Transcript voting, forced alignment and the merging of timestamps, as functions of arrays."""

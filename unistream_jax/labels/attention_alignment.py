@@ -1,4 +1,4 @@
-"""Word times from where a recogniser's decoder looks, by dynamic time warping."""
+"""Finds word timestamps in an ASR decoder's cross-attention, by dynamic time warping."""
 
 from typing import NamedTuple
 

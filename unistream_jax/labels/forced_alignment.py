@@ -1,4 +1,4 @@
-"""Word times from a character CTC model's scores."""
+"""Finds word timestamps in a character CTC model's log-probabilities."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ _LETTER_NAMES = dict(zip(string.ascii_lowercase, _NAMES.split(), strict=True))
 def best_path(
     log_probs: Float[np.ndarray, "frames symbols"], targets: Sequence[int], blank: int
 ) -> Int[np.ndarray, " frames"]:
-    """The likeliest CTC path: for each frame an index into `targets`, or -1 for a blank."""
+    """Returns the likeliest CTC path: for each frame an index into `targets`, or -1 for a blank."""
     if len(targets) > len(log_probs):
         raise Unaligned("the audio is too short for its transcript")
     states = np.full(2 * len(targets) + 1, blank)
@@ -71,7 +71,7 @@ class Alphabet:
         return letters == set(string.ascii_lowercase)
 
     def spell(self, word: str) -> list[int | None]:
-        """None stands for a character that the model cannot write."""
+        """Returns a word's symbols. None stands for a character that the model cannot write."""
         if self.utf8:
             return [
                 None if chr(byte).isdigit() and byte < 128 else byte
@@ -83,7 +83,7 @@ class Alphabet:
         return [None if index == self.separator else index for index in found]
 
     def read(self, log_probs: Float[np.ndarray, "frames symbols"]) -> str:
-        """The likeliest symbol of each frame, as text."""
+        """Decodes greedily, by the likeliest symbol of each frame."""
         best = [int(s) for s, _ in itertools.groupby(log_probs.argmax(-1)) if s != self.blank]
         if self.utf8:
             return " ".join(bytes(best).decode(errors="ignore").split())
@@ -97,7 +97,7 @@ def align_words(
     alphabet: Alphabet,
     frame_seconds: float,
 ) -> Timing:
-    """Ordered times for every word. What the alphabet lacks matches any letter, as a guess.
+    """Returns ordered timestamps. A character that the alphabet lacks matches any letter.
 
     The score is the mean probability of the path's symbol relative to the likeliest one, over the
     frames in which either is a letter. So speech that the transcript leaves out lowers it too.

@@ -1,4 +1,4 @@
-"""A corpus's transcript as models train on it: without tags, in normal case and in spoken form."""
+"""Normalises a transcript for training: without tags, in normal case and in spoken form."""
 
 import itertools
 import unicodedata
@@ -21,7 +21,7 @@ class TimedWords(NamedTuple):
 
 
 def cleaned(text: str) -> str:
-    """Without tags and in normal case, but with its digits."""
+    """Returns the text without tags and in normal case, but with its digits."""
     return " ".join(normal_case(split_words(without_tags(unicodedata.normalize("NFC", text)))))
 
 
@@ -34,7 +34,7 @@ def spoken(text: str, language: str) -> str:
 
 
 def differs(one: str, other: str) -> bool:
-    """In more than case, punctuation and spaces."""
+    """Returns whether two texts differ in more than case, punctuation and spaces."""
     return one != other and word_key(one) != word_key(other)
 
 
@@ -48,7 +48,7 @@ def cleaned_words(words: Sequence[Word], guessed: Collection[int] = ()) -> Timed
 
 
 def spoken_timed(words: Sequence[Word], guessed: Collection[int], language: str) -> TimedWords:
-    """Words that are said for one that is written share its time, and count as guessed."""
+    """Returns the spoken form. Words that spell out one word share its time, as guesses."""
     words, guessed = cleaned_words(words, guessed)
     written = [
         part
@@ -66,7 +66,7 @@ def spoken_timed(words: Sequence[Word], guessed: Collection[int], language: str)
 
 
 def _sharing(texts: list[str], sources: list[_Marked]) -> list[_Marked]:
-    """By their lengths. A word that stays as it is written, as in "3 years", keeps its own time."""
+    """Shares out a span by word length. An unchanged word, as in "3 years", keeps its own."""
     if not texts or (len(texts) == 1 == len(sources)):
         word, guessed = sources[0]
         return [(Word(text, word.start, word.end), guessed) for text in texts]

@@ -28,12 +28,26 @@ Column = tuple[_Piece | None, ...]
 
 
 class Vote(NamedTuple):
+    """The result of a vote.
+
+    Attributes:
+        words: The words that at least two sources support.
+        disputed: The share of positions at which no two sources agree.
+    """
+
     words: list[str]
-    disputed: float  # The share of places at which no two sources agree.
+    disputed: float
 
 
 def vote(given: Sequence[str], first: Sequence[str], second: Sequence[str]) -> Vote:
-    """The given text's casing and punctuation stay. With none, the two others must agree."""
+    """Corrects a transcript by a majority vote with two ASR hypotheses, word by word.
+
+    Args:
+        given: The corpus's transcript, whose casing and punctuation stay. If it is empty, the
+            two hypotheses must agree.
+        first: One ASR system's words.
+        second: Another's.
+    """
     kept: list[_Piece] = []
     disputes = 0
     for column in _columns(*map(_pieces, (given, first, second))):
@@ -96,7 +110,7 @@ def _columns(*sources: list[_Piece]) -> Iterator[Column]:
 
 
 def _gap(sources: list[list[_Piece]]) -> list[Column]:
-    """The alignment with the fewest disagreements, summed over the three pairs."""
+    """Returns the alignment with the fewest disagreements, summed over the three pairs."""
     if (
         math.prod(len(source) + 1 for source in sources) > _MAX_GAP_CELLS
         or max(map(len, sources)) > 200

@@ -43,6 +43,8 @@ from unistream_jax.weights.model_folder import ModelFolder
 
 
 class Hosts(Workers):
+    """The hosts of this JAX job, which share the parts of a data set."""
+
     on_leader = staticmethod(hosts.on_leader)
     on_each = staticmethod(hosts.on_each)
 
@@ -52,17 +54,30 @@ class Hosts(Workers):
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareStage(Stage):
-    """`sources` are `gs://` paths, or local ones that every host sees."""
+    """Turns a corpus into a data set, as `unistream prepare` does, on all hosts.
+
+    Under the name `corpus`, its output is the data of the later stages.
+
+    Attributes:
+        sources: Manifests or folders: `gs://` paths, or local ones that every host sees.
+        format: A built-in format, or one from `register_reader`. By default, it is detected.
+        subset: GigaSpeech's XS, S, M, L or XL, or VCTK's mic1 or mic2.
+        split: A split for all utterances, in place of the corpus's own.
+        language: The language of the utterances whose corpus names none, such as "de".
+        validation_share: The share that is held out, unless the corpus has a validation set.
+        aligner: The source of missing word timestamps. With None, they stay missing.
+        jobs: The number of threads on each host; by default, one for each core.
+    """
 
     name: str = "prepare"
     sources: tuple[str, ...] = ()
-    format: str | None = None  # By default, it is detected.
+    format: str | None = None
     subset: str | None = None
-    split: str | None = None  # For all utterances, in place of the corpus's own.
-    language: str = ""  # Of the utterances whose corpus names none.
+    split: str | None = None
+    language: str = ""
     validation_share: float = 0.1
     aligner: str | None = None
-    jobs: int | None = None  # Threads on each host; by default, one a core.
+    jobs: int | None = None
 
     output = "data"
     output_format = shards.FORMAT
@@ -98,13 +113,21 @@ class PrepareStage(Stage):
             split=self.split,
             language=self.language,
             jobs=self.jobs,
-            crew=Hosts(),
+            workers=Hosts(),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LabelStage(Stage):
-    """Labels the stage `source`. Under the name `corpus`, it is the data of the later stages."""
+    """Votes on transcripts, merges timestamps and filters, as `unistream label` does.
+
+    Under the name `corpus`, its output is the data of the later stages.
+
+    Attributes:
+        source: The stage whose data set is labelled.
+        settings: The sources of hypotheses and timestamps, and the filters.
+        jobs: The number of threads on each host; by default, one for each core.
+    """
 
     name: str = "corpus"
     source: str = "prepare"
@@ -135,7 +158,13 @@ class LabelStage(Stage):
 
 @dataclass(frozen=True, kw_only=True)
 class AlignerStage(DataStage, ModelStage):
-    """Trains the project's own aligner. It needs transcripts, in any language, and no times."""
+    """Trains a CTC aligner. It needs transcripts, in any language, and no timestamps.
+
+    Attributes:
+        model: The network's size.
+        row_tokens: The length of a row in the aligner's frames, of which a second has 25.
+        augmentation: The random changes to the training audio.
+    """
 
     name: str = "aligner"
     model: CtcAlignerConfig = CtcAlignerConfig()
@@ -169,11 +198,16 @@ class AlignerStage(DataStage, ModelStage):
 
 @dataclass(frozen=True, kw_only=True)
 class PiperCorpusStage(Stage):
-    """Two Piper voices read sentences, digit strings and random word orders."""
+    """Synthesizes a corpus of sentences, digit strings and random words with two Piper voices.
+
+    Attributes:
+        utterances: The number of training utterances.
+        held_out: The number in each of the splits validation, test-words and test-sentences.
+    """
 
     name: str = "corpus"
     utterances: int = 1400
-    held_out: int = 80  # In each of the splits validation, test-words and test-sentences.
+    held_out: int = 80
     output = "data"
 
     def __post_init__(self) -> None:
@@ -186,11 +220,16 @@ class PiperCorpusStage(Stage):
 
 @dataclass(frozen=True, kw_only=True)
 class HumCorpusStage(Stage):
-    """Four hummed words in two voices."""
+    """Synthesizes a toy corpus of four hummed words in two voices, without any download.
+
+    Attributes:
+        utterances: The number of utterances, of which a fifth are held out.
+        languages: Toy languages from "up" and "down", which hum the same text differently.
+    """
 
     name: str = "corpus"
     utterances: int = 100
-    languages: tuple[str, ...] | None = None  # Of "up" and "down", which hum a text differently.
+    languages: tuple[str, ...] | None = None
     output = "data"
 
     def __post_init__(self) -> None:
@@ -205,7 +244,7 @@ class HumCorpusStage(Stage):
 
 
 def store_utterances(corpus: Iterable[Utterance], out: Path, total: int | None = None) -> DataSet:
-    """For utterances that hold their samples."""
+    """Writes a data set of utterances that hold their own samples."""
     with write_data_set(out) as writer:
         for item in tracked(corpus, "corpus", total):
             assert isinstance(item.audio, np.ndarray)

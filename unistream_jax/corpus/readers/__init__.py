@@ -1,1 +1,1 @@
-"""One reader per corpus format, each yielding utterances, and the synthetic corpora."""
+"""The readers of corpus formats, each of which yields utterances."""

@@ -1,4 +1,4 @@
-"""Other tools' transcripts and word times, looked up by utterance."""
+"""Looks up other tools' transcripts and word timestamps by utterance."""
 
 import itertools
 import math
@@ -9,11 +9,14 @@ from typing import Any
 
 from unistream_jax.corpus.readers.audio_index import is_audio, list_files
 from unistream_jax.corpus.readers.disk_table import DiskTable
-from unistream_jax.corpus.readers.given_times import seconds
-from unistream_jax.corpus.readers.json_stream import json_lines
-from unistream_jax.corpus.readers.kaldi import keyed
-from unistream_jax.corpus.readers.text_files import each, numbered_lines, require_file
-from unistream_jax.corpus.readers.textgrid import PAUSES, Tier, read_tiers
+from unistream_jax.corpus.readers.given_times import PAUSES, Tier, read_tiers, seconds
+from unistream_jax.corpus.readers.text_files import (
+    each,
+    json_lines,
+    keyed,
+    numbered_lines,
+    require_file,
+)
 from unistream_jax.data.utterance import Problem, Word
 from unistream_jax.errors import UserError
 from unistream_jax.locations import locate
@@ -64,13 +67,13 @@ class Annotations:
                 self._add(_normal(entry[0]), entry[1])
         if not len(self._entries):
             raise UserError(
-                next(iter(self._problems), f"{path}: holds no transcripts or word times")
+                next(iter(self._problems), f"{path}: holds no transcripts or word timestamps")
             )
         for message in self._problems:
             say(f"skipped {message}")
 
     def _skip(self, message: str) -> bool:
-        """Whether the message is among the first few, which are printed."""
+        """Notes a problem, and returns whether it is among the first few, which are printed."""
         if is_new := len(self._problems) < _PRINTED_PROBLEMS and message not in self._problems:
             self._problems.append(message)
         return is_new
@@ -87,10 +90,10 @@ class Annotations:
             self._skip(f"{self.path}: lists {name} more than once")
 
     def _find(self, identifier: str, speaker: str) -> Any:
-        ours, speaker = _normal(identifier), speaker.lower()
-        if (found := self._entries.get(ours)) is not None:
+        key, speaker = _normal(identifier), speaker.lower()
+        if (found := self._entries.get(key)) is not None:
             return found
-        tails = _tails(ours)
+        tails = _tails(key)
         # Speakers' folders may reuse file names, so the folders that both give must agree.
         for tail in tails:
             if (found := self._entries.get(tail)) is not None:
@@ -99,14 +102,14 @@ class Annotations:
                 return self._entries.get(name)
         name = self._tails.get(f"{speaker}/{tails[-1]}") if speaker else None
         # An aligner's folders need not be the corpus's, unless those tell the speakers apart.
-        if not name and self._grids and speaker not in ours.split("/")[:-1]:
+        if not name and self._grids and speaker not in key.split("/")[:-1]:
             name = self._tails.get(tails[-1])
         return self._entries.get(name) if name else None
 
     def words(
         self, identifier: str, speaker: str = "", transcript: Sequence[str] = ()
     ) -> list[Word] | None:
-        """Of several speakers' tiers or channels, the one nearest the transcript, or all."""
+        """Returns the timed words: of several tiers or channels, those nearest the transcript."""
         if (found := self._find(identifier, speaker)) is None:
             return None
         try:
@@ -131,7 +134,7 @@ def _normal(name: str) -> str:
 
 
 def _tails(name: str) -> list[str]:
-    """`a/b/c`, `b/c` and `c`, for `a/b/c.wav`."""
+    """Returns `a/b/c`, `b/c` and `c` for `a/b/c.wav`."""
     parts = PurePosixPath(name.rpartition(".")[0] if is_audio(name) else name).parts or (name,)
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
@@ -167,7 +170,7 @@ def _named_text(line: _Line) -> tuple[str, str]:
 
 
 def _ctm_words(path: Path) -> Iterator[tuple[str, list[Any]] | Problem]:
-    """Of the alternatives between `<ALT_BEGIN>` and `<ALT_END>`, the first one is taken."""
+    """Reads a CTM file. Of alternatives between `<ALT_BEGIN>` and `<ALT_END>`, the first counts."""
     passed_over = None
 
     def word(line: str) -> Iterator[tuple[str, Any]]:

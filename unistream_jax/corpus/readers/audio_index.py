@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 import posixpath
-import tarfile
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from pathlib import Path
 from unistream_jax.audio.files import AUDIO_SUFFIXES
 from unistream_jax.audio.recording import Recording
 from unistream_jax.corpus.readers.disk_table import DiskTable
-from unistream_jax.errors import UserError, first_line
+from unistream_jax.errors import UserError
 from unistream_jax.locations import entries, is_remote, locate, locate_from
 
 _AUDIO_FOLDERS = ("wavs", "wav", "clips", "audio", "audios")
@@ -28,7 +27,7 @@ class ParquetCell(Recording):
 
 
 def full_name(path: Path) -> str:
-    """Absolute and without `..`, but with symbolic links as they are."""
+    """Returns the absolute name without `..`, leaving symbolic links as they are."""
     return str(path) if is_remote(path) else os.path.abspath(path)  # noqa: PTH100
 
 
@@ -37,7 +36,7 @@ def full_path(path: Path) -> Path:
 
 
 def listing(folder: Path) -> tuple[list[Path], list[str]]:
-    """Its files and its subfolders' names, sorted, without hidden ones such as macOS's."""
+    """Returns a folder's files and its subfolders' names, sorted and without hidden ones."""
     found = sorted(
         x for x in entries(folder) if not x[0].startswith((".", "__MACOSX", "lost+found"))
     )
@@ -46,7 +45,7 @@ def listing(folder: Path) -> tuple[list[Path], list[str]]:
 
 
 def by_folder(root: Path) -> Iterator[list[Path]]:
-    """Each folder's files, from the top down."""
+    """Yields each folder's files, from the top down."""
     if not root.is_dir():
         raise UserError(f"{root}: {'is not a folder' if root.exists() else 'no such folder'}")
 
@@ -61,7 +60,7 @@ def by_folder(root: Path) -> Iterator[list[Path]]:
 
 
 def list_files(root: Path, *endings: str) -> Iterator[Path]:
-    """Every file below `root` whose name has one of `endings`, in any letter case."""
+    """Yields every file below `root` whose name has one of `endings`, in any letter case."""
     return (p for files in by_folder(root) for p in files if p.name.lower().endswith(endings))
 
 
@@ -129,35 +128,3 @@ def _folder_with(name: str, start: Path) -> Path:
     """In a bucket a file's folder is looked for, since a request for each file would take hours."""
     folders = [start, *start.parents[:-2]]  # The last two lie above the bucket.
     return next((folder for folder in folders if locate_from(folder, name).exists()), start)
-
-
-def tar_members(path: Path) -> Iterator[Recording]:
-    """Where each file lies in the archive. Nothing is extracted."""
-    try:
-        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in archive:
-                if member.isfile() and not Path(member.name).name.startswith("."):
-                    yield Recording(path, (member.name, member.offset_data, member.size))
-            if archive.offset >= path.stat().st_size:  # A whole one ends in blocks of zeros.
-                raise tarfile.ReadError("unexpected end of data")
-    except (tarfile.TarError, OSError) as error:
-        raise UserError(f"{path}: is no whole, uncompressed tar ({first_line(error)})") from None
-
-
-class Archives:
-    """Finds audio by name in tar files. It holds the listings of a few."""
-
-    _HELD = 64
-
-    def __init__(self) -> None:
-        self._listings: dict[Path, dict[str, Recording]] = {}
-
-    def find(self, archive: Path, stem: str) -> Recording:
-        if archive not in self._listings:
-            audio = [(Path(m.member[0]), m) for m in tar_members(archive) if m.member]
-            self._listings[archive] = {name.stem: m for name, m in audio if is_audio(name)}
-            if len(self._listings) > self._HELD:
-                del self._listings[next(iter(self._listings))]
-        if stem not in self._listings[archive]:
-            raise UserError(f"{archive} holds no audio named {stem}")
-        return self._listings[archive][stem]

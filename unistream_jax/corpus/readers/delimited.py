@@ -88,7 +88,7 @@ def _trimmed(row: list[str]) -> list[str]:
 
 
 def _headerless(path: Path, lines: list[str]) -> tuple[int, Layout | None]:
-    """The first line that starts with an audio file's name, and the layout that it suggests."""
+    """Returns the first line that starts with an audio file's name, and the layout it suggests."""
     finder = AudioFinder(path)
     for (number, line), delimiter in itertools.product(
         enumerate(lines[:_TITLE_LINES]), _DELIMITERS
@@ -107,8 +107,8 @@ def _headerless(path: Path, lines: list[str]) -> tuple[int, Layout | None]:
 def _guess_columns(rows: list[list[str]]) -> tuple[str, str]:
     """LJSpeech has a transcript and its normalised form; VITS and Piper have a speaker and one."""
 
-    def names_speakers(ours: int, theirs: int) -> bool:
-        names, texts = ({row[column] for row in rows} for column in (ours, theirs))
+    def names_speakers(name_column: int, text_column: int) -> bool:
+        names, texts = ({row[column] for row in rows} for column in (name_column, text_column))
         if any(" " in name for name in names):
             return False
         return any(" " in text for text in texts) or 2 * len(names) <= len(texts)

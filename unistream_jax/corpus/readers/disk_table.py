@@ -1,4 +1,4 @@
-"""Lookups over a corpus of any size, in a few megabytes of memory."""
+"""Provides lookups over a corpus of any size, in a few megabytes of memory."""
 
 import json
 import sqlite3
@@ -23,24 +23,24 @@ class DiskTable:
         return self._count
 
     def add(self, key: Key, value: Any = None) -> bool:
-        """Whether the key was new. The first value stays."""
+        """Stores a value unless its key is taken, and returns whether the key was new."""
         row = _stored(key), json.dumps(value)
         added = self._database.execute("INSERT OR IGNORE INTO t VALUES (?, ?)", row).rowcount
         self._count += added
         return bool(added)
 
     def put(self, key: Key, value: Any) -> None:
-        """The last value stays."""
+        """Stores a value in place of any earlier one."""
         self.pop(key)
         self.add(key, value)
 
     def count(self, number: int) -> None:
-        """For a table of how often each number came."""
+        """Counts one more occurrence of a number."""
         if not self.add((number,), 1):
             self._database.execute("UPDATE t SET value=value+1 WHERE key=?", [_stored((number,))])
 
     def counts(self) -> Iterator[tuple[int, int]]:
-        """Each number and its count, in ascending order."""
+        """Yields each number and its count, in ascending order."""
         for key, value in self._database.execute("SELECT key, value FROM t ORDER BY key"):
             yield int.from_bytes(key), int(value)
 
@@ -54,7 +54,7 @@ class DiskTable:
         return value
 
     def values(self) -> Iterator[Any]:
-        """In the order of their keys."""
+        """Yields the values in the order of their keys."""
         for (value,) in self._database.execute("SELECT value FROM t ORDER BY key"):
             yield json.loads(value)
 

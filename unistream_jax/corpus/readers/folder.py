@@ -1,4 +1,4 @@
-"""Folders of audio, with a transcript beside each file or in a `metadata` table."""
+"""Reads folders of audio, with a transcript beside each file or in a `metadata` table."""
 
 import contextlib
 import functools
@@ -10,15 +10,18 @@ from pathlib import Path
 
 from unistream_jax.corpus.readers.audio_index import by_folder, full_name, full_path, is_audio
 from unistream_jax.corpus.readers.disk_table import DiskTable
-from unistream_jax.corpus.readers.given_times import span, with_given_times
-from unistream_jax.corpus.readers.jsonl import jsonl_utterances
-from unistream_jax.corpus.readers.manifests import METADATA, manifest_format, read_each
+from unistream_jax.corpus.readers.given_times import read_tiers, span, with_given_times
+from unistream_jax.corpus.readers.manifests import (
+    METADATA,
+    jsonl_utterances,
+    manifest_format,
+    read_each,
+    table_utterances,
+)
 from unistream_jax.corpus.readers.parquet import parquet_utterances
-from unistream_jax.corpus.readers.split_names import Items, is_split_folder, with_splits
-from unistream_jax.corpus.readers.tables import table_utterances
+from unistream_jax.corpus.readers.split_names import is_split_folder
 from unistream_jax.corpus.readers.text_files import open_text, read_transcript
-from unistream_jax.corpus.readers.textgrid import read_tiers
-from unistream_jax.data.utterance import Problem, Utterance, speaker_name
+from unistream_jax.data.utterance import Items, Problem, Utterance, speaker_name
 from unistream_jax.errors import UserError
 from unistream_jax.locations import is_remote
 from unistream_jax.threads import threaded
@@ -34,35 +37,30 @@ _TIMED_LABELS = re.compile(r"(?:[\d.]+\s+[\d.]+\s+[^\s\d]\S*\s*){2}")
 _Pair = tuple[Utterance | Problem, Path | None]
 
 
-@with_splits
 def read_folder(root: Path) -> Items:
     """The first subfolder that is not named after a split is the speaker."""
     return _read(root, _speaker_by_folder(root), TRANSCRIPTS)
 
 
-@with_splits
 def read_mfa(root: Path) -> Items:
-    """The Montreal Forced Aligner's corpora, which may have a TextGrid for each recording."""
+    """Reads a Montreal Forced Aligner corpus, which may have a TextGrid for each recording."""
     return _read(root, _speaker_by_folder(root), (".lab", ".txt", ".textgrid"))
 
 
-@with_splits
 def read_named(root: Path) -> Items:
     """A file's name starts with its speaker: `103-1240.flac`, `p225_001.wav`."""
     return _read(root, speaker_by_name, TRANSCRIPTS)
 
 
-@with_splits
 def read_audiofolder(root: Path) -> Items:
-    """Hugging Face's layout. Where a `metadata` table lies, only what it lists is read."""
+    """Reads Hugging Face's layout. Where a `metadata` table lies, only what it lists is read."""
     if root.is_file():
         return read_each(root, [root], _metadata_utterances)
     return _read(root, lambda path: "", TRANSCRIPTS, only_listed=True)
 
 
-@with_splits
 def read_libritts(root: Path) -> Items:
-    """`<subset>/<speaker>/<chapter>/<id>.wav` beside `<id>.normalized.txt`."""
+    """Reads `<subset>/<speaker>/<chapter>/<id>.wav` beside `<id>.normalized.txt`."""
     for item in _read(root, speaker_by_name, (".normalized.txt",)):
         if isinstance(item, Problem):
             yield item
@@ -139,7 +137,7 @@ def _metadata_utterances(path: Path) -> Items:
 
 
 def sidecar(audio: Path, files: dict[str, Path], endings: tuple[str, ...]) -> Path | None:
-    """`a.txt` or `a.wav.txt`, among files by their names in lower case."""
+    """Returns `a.txt` or `a.wav.txt` from among files keyed by their lower-case names."""
     names = (name.lower() + ending for ending in endings for name in (audio.stem, audio.name))
     return next((files[name] for name in names if name in files), None)
 
@@ -159,7 +157,7 @@ def _may_be_audio(path: Path) -> bool:
 
 @functools.cache
 def _types() -> dict[str, str]:
-    """Python's own table, which unlike the system's is the same on every host."""
+    """Returns Python's own MIME types, which unlike the system's are the same on every host."""
     return mimetypes.MimeTypes().types_map[True]
 
 

@@ -1,14 +1,16 @@
-"""Checks the times that a manifest gives, and fills in those that it leaves out."""
+"""Reads and checks the timestamps that a corpus gives, and fills in those that it leaves out."""
 
 import itertools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.corpus.readers.text_files import open_text
 from unistream_jax.data.utterance import Utterance, Word
-from unistream_jax.errors import UserError
+from unistream_jax.errors import UserError, first_line
 from unistream_jax.text.words import spaced, split_words, word_key
 
 _LONGEST_RECORDING = 1e7
@@ -26,7 +28,7 @@ class TimedWord:
 
 
 def seconds(value: object) -> float:
-    """A number, with a decimal point or comma, or `h:mm:ss.s`. Anything else is a `ValueError`."""
+    """Parses `h:mm:ss.s`, or a number with a decimal point or comma. It may raise `ValueError`."""
     text = re.sub(r"\s*s$", "", str(value).strip()).replace(",", ".")
     parts = reversed(text.split(":", 2))
     return sum(float(part) * 60**place for place, part in enumerate(parts))
@@ -39,7 +41,7 @@ def span(start: float, end: float | None) -> tuple[float, float | None]:
 
 
 def with_given_times(text: str, timed: Sequence[Word]) -> tuple[Word, ...]:
-    """The transcript's own spelling with the given times."""
+    """Returns the words in the transcript's own spelling, with the given timestamps."""
     timed = [entry for entry in timed if split_words(entry.text)]
     keys, words = [word_key(entry.text) for entry in timed], split_words(text)
     if len(words) != len(keys):  # A script without spaces may be timed by characters.
@@ -57,7 +59,7 @@ def with_given_times(text: str, timed: Sequence[Word]) -> tuple[Word, ...]:
 def timed_words(
     text: str, given: Sequence[TimedWord], segment: tuple[float, float | None] | None
 ) -> tuple[tuple[Word, ...] | None, tuple[int, ...]]:
-    """The words, timed from the segment's start, and the indices of those with guessed times."""
+    """Returns the words, timed from the segment's start, and the indices of interpolated ones."""
     given = [entry for entry in given if split_words(entry.word)]
     known = {
         index: Word(entry.word, entry.start, entry.end)
@@ -109,3 +111,33 @@ def fitted(item: Utterance, samples: Samples) -> tuple[Utterance, Samples]:
         end = min(len(samples) / SAMPLE_RATE, start + _LONGEST_GUESSED_WORD * len(last))
         item = replace(item, words=(*item.words[:first], *_spread(last, start, end)))
     return item, samples
+
+
+PAUSES = ("", "<eps>", "<sil>", "sil", "sp", "[sil]", "!sil")
+_WORDS = re.compile(r"[\W_]*words?[\W_]*", re.IGNORECASE)
+Tier = tuple[str, list[Word]]  # A speaker, who may be unnamed, and their intervals.
+
+
+def read_tiers(path: Path) -> tuple[list[Tier], bool]:
+    """Returns a Praat TextGrid's word tiers and True, or else its non-phone tiers and False."""
+    from praatio.utilities import textgrid_io
+
+    with open_text(path) as file:
+        content = file.read() + "\n"  # Without one, the parser drops the last interval.
+    if "\ufffd" in content:
+        raise UserError(f"{path}: not UTF-8 text; save it as UTF-8")
+    try:
+        tiers = [
+            (tier["name"], [Word(x.strip(), float(a), float(b)) for a, b, x in tier["entries"]])
+            for tier in textgrid_io.parseTextgridStr(content, False)["tiers"]
+            if tier["class"] == "IntervalTier"
+        ]
+    except Exception as error:  # The parser raises whatever it runs into.
+        raise UserError(f"{path}: is no valid TextGrid ({first_line(error)})") from None
+    of_words = [(_WORDS.sub("", name), found) for name, found in tiers if _WORDS.search(name)]
+    if not (chosen := of_words or [tier for tier in tiers if "phone" not in tier[0].lower()]):
+        raise UserError(f"{path}: has no tier of words")
+    return [
+        (name.strip().lower(), [word for word in found if word.text.lower() not in PAUSES])
+        for name, found in chosen
+    ], bool(of_words)

@@ -1,4 +1,4 @@
-"""Parquet files, whose rows hold audio as Hugging Face stores it, or name audio files."""
+"""Reads Parquet files, whose rows hold audio as Hugging Face stores it, or name audio files."""
 
 import contextlib
 import functools
@@ -25,9 +25,8 @@ from unistream_jax.corpus.readers.rows import (
     listed_utterance,
     row_utterance,
 )
-from unistream_jax.corpus.readers.split_names import Items, with_splits
 from unistream_jax.corpus.readers.text_files import each, require_file
-from unistream_jax.data.utterance import Utterance
+from unistream_jax.data.utterance import Items, Utterance
 from unistream_jax.errors import UserError, first_line
 from unistream_jax.faults import is_transient
 
@@ -35,7 +34,6 @@ _BATCH_ROWS, _KEPT_BATCHES = 16, 8
 _CURSORS = threading.Lock()
 
 
-@with_splits
 def read_parquet(source: Path) -> Items:
     paths = list_files(source, ".parquet") if source.is_dir() else [source]
     return read_each(source, paths, parquet_utterances)
@@ -57,7 +55,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def parquet_utterances(path: Path) -> Items:
-    """The audio itself is not read here."""
+    """Yields a file's utterances without reading their audio."""
     with _opened(path) as file:
         embedded, columns = _columns(file.schema_arrow)
         if not embedded and set(map(column_name, columns)).isdisjoint(AUDIO):
@@ -88,7 +86,7 @@ def parquet_utterances(path: Path) -> Items:
 
 
 def _columns(schema: Any) -> tuple[str | None, list[str]]:
-    """The column that holds the audio, and the light ones."""
+    """Returns the column that holds the audio, and the columns that are cheap to read."""
     from pyarrow import types
 
     def parts(kind: Any) -> set[str]:
@@ -118,7 +116,7 @@ def _columns(schema: Any) -> tuple[str | None, list[str]]:
 
 
 def cell_audio(cell: ParquetCell) -> Recording:
-    """The cell with its content, or the file that it names if it holds none."""
+    """Returns the cell with its content, or the file that it names if it holds none."""
     stat = cell.path.stat()
     with _CURSORS:
         value = _cursor(cell.path, cell.column, (stat.st_size, stat.st_mtime_ns)).value(cell.row)

@@ -1,4 +1,4 @@
-"""A corpus that Piper's voices read aloud, with exact word times."""
+"""Synthesizes a corpus with Piper's voices, with exact word timestamps."""
 
 import itertools
 import random
@@ -31,7 +31,6 @@ class PiperSpeaker:
 
     def __init__(self, name: str, threads: int = 0) -> None:
         download = hub_client().hf_hub_download
-
         onnx, runtime, piper, patch = (
             import_extra(module, "quickstart", "The Piper corpus")
             for module in ("onnx", "onnxruntime", "piper", "piper.patch_voice_with_alignment")
@@ -73,7 +72,7 @@ def _word_spans(phonemes: list[Any], rate: int) -> list[tuple[float, float]]:
 
 
 def synthesize_corpus(train: int, held_out: int, seed: int) -> Iterator[Utterance]:
-    """`train` utterances, and `held_out` in each of three splits whose texts training lacks."""
+    """Yields `train` utterances, and `held_out` in each of three splits with unseen texts."""
     import_extra("onnxruntime", "quickstart", "The Piper corpus").set_seed(seed)
     speakers = [PiperSpeaker(name, max(1, job_count(None) // len(VOICES))) for name in VOICES]
     # A thread for each voice, so that it draws its noise in one order.
@@ -91,7 +90,7 @@ def synthesize_corpus(train: int, held_out: int, seed: int) -> Iterator[Utteranc
 def _script(
     speakers: list[PiperSpeaker], train: int, held_out: int, seed: int
 ) -> Iterator[tuple[PiperSpeaker, tuple[str, str, str]]]:
-    """Who says each (id, text, split)."""
+    """Yields each speaker with the (id, text, split) to synthesize."""
     reserved: set[str] = set()
     for split, make_text in [*_HELD_OUT_TEXTS.items(), ("train", sentences.training_text)]:
         rng = random.Random(f"{seed} {split}")

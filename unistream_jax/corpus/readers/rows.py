@@ -50,7 +50,7 @@ def column_name(header: str) -> str:
 
 
 def as_row(fields: Mapping[str, Any]) -> Row:
-    """Of two keys that differ in spelling alone, as `id` and `_id` do, the shorter one counts."""
+    """Normalises the keys. Of two that then collide, as `id` and `_id` do, the shorter counts."""
     return {column_name(key): fields[key] for key in sorted(fields, key=len, reverse=True)}
 
 
@@ -79,7 +79,7 @@ class _Fields:
 
 
 def listed_utterance(row: Row, find: Callable[[str], Path]) -> Utterance:
-    """For a row that names its audio file, and perhaps a segment of it."""
+    """Returns the utterance of a row that names its audio file, and perhaps a segment of it."""
     name, times = audio_name(row), _times(row)
     start, end, duration = (times.get(kind) for kind in _TIMES)
     if end is None and start is not None and duration:

@@ -1,4 +1,4 @@
-"""Seed-TTS-eval's lists: `id|prompt text|prompt audio|text`, and its shorter and longer forms."""
+"""Reads Seed-TTS-eval's lists: `id|prompt text|prompt audio|text`, and their other forms."""
 
 from collections.abc import Iterator
 from pathlib import Path

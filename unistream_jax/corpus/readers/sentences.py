@@ -36,7 +36,7 @@ def digit_string(rng: random.Random) -> str:
 
 
 def random_words(rng: random.Random) -> str:
-    """Words in no order, so that a recogniser cannot guess them."""
+    """Returns words in random order, so that ASR cannot guess them."""
     return " ".join(rng.choices(VOCABULARY, k=rng.randint(1, 12)))
 
 

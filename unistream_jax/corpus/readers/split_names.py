@@ -4,16 +4,14 @@ import contextlib
 import enum
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from unistream_jax.corpus.readers.audio_index import full_path
-from unistream_jax.data.utterance import Problem, Utterance
+from unistream_jax.data.utterance import Items, Utterance
 from unistream_jax.locations import entries
-
-Items = Iterator[Utterance | Problem]
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -54,7 +52,7 @@ class _Mention(NamedTuple):
 
     @property
     def plain(self) -> bool:
-        """True of `test-clean` and `eval92`, but not of `test_the_reader`."""
+        """Whether the name says little else, as `test-clean` does, unlike `test_the_reader`."""
         return bool(_QUALIFIERS.fullmatch(self.after[:100]))
 
     def split(self, of_file: bool = False) -> str:
@@ -78,7 +76,7 @@ def _mention(name: str) -> _Mention | None:
 
 @functools.lru_cache(256)
 def usual_split(value: str) -> str | None:
-    """The split that a column's value stands for, if that is one of the usual names."""
+    """Returns the split that a column's value stands for, if that is one of the usual names."""
     if not (mention := _mention(value)):
         return None
     if mention.trains or mention.split() == "validation":
@@ -87,12 +85,12 @@ def usual_split(value: str) -> str | None:
 
 
 def named_split(value: str | None) -> str | None:
-    """The same, but any other name is a split of its own."""
+    """Returns the split that a value stands for. An unusual name is a split of its own."""
     return usual_split(value or "") or (value or "").strip().lower() or None
 
 
 def file_split(path: Path) -> str | None:
-    """The split that a manifest or a shard is named after."""
+    """Returns the split that a manifest or a shard is named after."""
     mention = _mention(path.name)
     return mention.split(of_file=True) if mention else None
 
@@ -132,20 +130,20 @@ def _is_home(folder: Path) -> bool:
     return folder.parent.name in ("home", "Users") or folder == Path.home()
 
 
-def _beside_training_set(folder: Path, ours: _Mention) -> bool:
-    """As `test_yesno` lies beside `train_yesno` or `train`."""
+def _beside_training_set(folder: Path, mention: _Mention) -> bool:
+    """Returns whether it lies beside a training set, as `test_yesno` does beside `train_yesno`."""
     with contextlib.suppress(OSError):
         beside = (_mention(name) for name, is_folder in entries(folder.parent) if is_folder)
         return any(
-            theirs.before == ours.before and (theirs.plain or theirs.after == ours.after)
-            for theirs in beside
-            if theirs and theirs.trains
+            other.before == mention.before and (other.plain or other.after == mention.after)
+            for other in beside
+            if other and other.trains
         )
     return False
 
 
 def is_split_folder(folder: Path, root: Path) -> bool:
-    """Whether a folder of the corpus at `root` is named after a split, and not after a speaker."""
+    """Returns whether a folder of the corpus is named after a split, and not after a speaker."""
     if folder == root:
         return bool(_folder_split(full_path(root), _Place.SOURCE))
     mention = _mention(folder.name)
@@ -155,7 +153,7 @@ def is_split_folder(folder: Path, root: Path) -> bool:
 class _SplitNames:
     """The nearest name decides: the manifest's, then those of folders from the inside out."""
 
-    def __init__(self, source: Path, read: Callable[[], Iterable[Utterance | Problem]]) -> None:
+    def __init__(self, source: Path, read: Callable[[], Items]) -> None:
         self._source, self._is_folder, self._read = full_path(source), source.is_dir(), read
         self._root = self._source if self._is_folder else self._source.parent
         self._upwards = functools.lru_cache(4096)(self._nearest)
@@ -180,7 +178,7 @@ class _SplitNames:
         return named if named and self._files_name_training_set else None
 
     def _describe(self, manifest: Path | None) -> tuple[str | None, Path]:
-        """The split that a manifest is named after, and its folder."""
+        """Returns the split that a manifest is named after, and its folder."""
         path = full_path(manifest) if manifest else self._source
         return (None, path) if path == self._root else (file_split(path), path.parent)
 
@@ -212,17 +210,12 @@ def _is_below(path: Path, folder: Path) -> bool:
     return str(path).startswith(str(folder).rstrip("/") + "/")
 
 
-def with_splits(read: Callable[..., Items]) -> Callable[..., Items]:
-    """Makes a reader hold out what names mark as held out. Validation is drawn from the rest."""
-
-    @functools.wraps(read)
-    def reading(source: Path, **options: Any) -> Items:
-        names = _SplitNames(source, lambda: read(source, **options))
-        for item in read(source, **options):
-            if isinstance(item, Utterance):
-                named = None if item.split else names.split(item)
-                split = item.split or (None if named == "train" else named)
-                item = replace(item, split=split, manifest=item.manifest or source)
-            yield item
-
-    return reading
+def with_splits(read: Callable[[Path], Items], source: Path) -> Items:
+    """Reads a corpus, and holds out what its file and folder names mark as held out."""
+    names = _SplitNames(source, lambda: read(source))
+    for item in read(source):
+        if isinstance(item, Utterance):
+            named = None if item.split else names.split(item)
+            split = item.split or (None if named == "train" else named)
+            item = replace(item, split=split, manifest=item.manifest or source)
+        yield item

@@ -16,6 +16,7 @@ def _hash(name: str) -> int:
 
 
 def chance(name: str) -> float:
+    """Returns a number from 0 to 1 that depends on the name alone."""
     return _hash(name) / _HASHES
 
 
@@ -41,7 +42,7 @@ class Validation:
         self._speakers, self._ids = DiskTable(), DiskTable()
 
     def note(self, candidate: Candidate) -> None:
-        """Call it with the whole corpus before `split`."""
+        """Counts an utterance. The whole corpus must be noted before `split` is called."""
         if candidate.split == "validation":
             self._share = 0.0
         elif candidate.split is None and self._share:
@@ -78,7 +79,7 @@ class Validation:
         return False, self._take(self._ids, fewest, most)[1]
 
     def _take(self, groups: DiskTable, fewest: float, most: float) -> tuple[int, set[int]]:
-        """Goes through the groups by hash. Gives the utterances taken, and the groups moved."""
+        """Goes through the groups by hash. Returns the utterances taken, and the groups moved."""
         taken, moved = 0, set[int]()
         for key, size in groups.counts():
             under = key < self._share * _HASHES

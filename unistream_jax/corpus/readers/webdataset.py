@@ -1,13 +1,13 @@
-"""WebDataset tars, in which `<key>.wav` goes with `<key>.txt`, `<key>.json` or both."""
+"""Reads tar archives, such as WebDataset's, in which `<key>.wav` goes with `<key>.txt` or JSON."""
 
+import tarfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from unistream_jax.audio.recording import Recording
-from unistream_jax.corpus.readers.audio_index import is_audio, list_files, tar_members
-from unistream_jax.corpus.readers.json_stream import json_object
+from unistream_jax.corpus.readers.audio_index import is_audio, list_files
 from unistream_jax.corpus.readers.manifests import read_each
 from unistream_jax.corpus.readers.rows import (
     TEXT,
@@ -17,16 +17,14 @@ from unistream_jax.corpus.readers.rows import (
     first_value,
     row_utterance,
 )
-from unistream_jax.corpus.readers.split_names import Items, with_splits
-from unistream_jax.corpus.readers.text_files import MAX_LINE_CHARACTERS, decoded, each
-from unistream_jax.data.utterance import Problem, Utterance
-from unistream_jax.errors import UserError
+from unistream_jax.corpus.readers.text_files import MAX_LINE_CHARACTERS, decoded, each, json_object
+from unistream_jax.data.utterance import Items, Problem, Utterance
+from unistream_jax.errors import UserError, first_line
 
 _FIELDS = (*TEXT, "lab", "json", "speaker", "speakerid", "spk", "spkid", "language", "lang")
 _Sample = dict[str, Recording]  # By the rest of the name, after the key.
 
 
-@with_splits
 def read_webdataset(source: Path) -> Items:
     paths = list_files(source, ".tar", ".tar.gz", ".tgz") if source.is_dir() else [source]
     return read_each(source, paths, tar_utterances)
@@ -62,7 +60,7 @@ def tar_utterances(path: Path) -> Items:
 
 
 def _row(archive: BinaryIO, sample: _Sample) -> Row:
-    """The JSON's fields, and a field for each other text file: `.txt`, `.speaker.txt`, `.spk`."""
+    """Returns the JSON's fields, and a field for each other text file, such as `.txt` or `.spk`."""
     described: Row = {}
     row: Row = {}
     for rest, found in sample.items():
@@ -79,3 +77,35 @@ def _row(archive: BinaryIO, sample: _Sample) -> Row:
         else:
             row["txt" if names[0] == "lab" else names[0]] = " ".join(content.split())
     return described | row | ({"text": text} if (text := first_value(row, TEXT)) else {})
+
+
+def tar_members(path: Path) -> Iterator[Recording]:
+    """Yields where each file lies in the archive. Nothing is extracted."""
+    try:
+        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            for member in archive:
+                if member.isfile() and not Path(member.name).name.startswith("."):
+                    yield Recording(path, (member.name, member.offset_data, member.size))
+            if archive.offset >= path.stat().st_size:  # A whole one ends in blocks of zeros.
+                raise tarfile.ReadError("unexpected end of data")
+    except (tarfile.TarError, OSError) as error:
+        raise UserError(f"{path}: is no whole, uncompressed tar ({first_line(error)})") from None
+
+
+class Archives:
+    """Finds audio by name in tar files. It holds the listings of a few."""
+
+    _HELD = 64
+
+    def __init__(self) -> None:
+        self._listings: dict[Path, dict[str, Recording]] = {}
+
+    def find(self, archive: Path, stem: str) -> Recording:
+        if archive not in self._listings:
+            audio = [(Path(m.member[0]), m) for m in tar_members(archive) if m.member]
+            self._listings[archive] = {name.stem: m for name, m in audio if is_audio(name)}
+            if len(self._listings) > self._HELD:
+                del self._listings[next(iter(self._listings))]
+        if stem not in self._listings[archive]:
+            raise UserError(f"{archive} holds no audio named {stem}")
+        return self._listings[archive][stem]
