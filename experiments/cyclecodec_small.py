@@ -8,9 +8,9 @@
 and the scores.
 """
 
-from unistream_jax.cyclecodec.recipes import small_codec
-from unistream_jax.recipes.experiment import Experiment
+import unistream_jax as us
+from unistream_jax import cyclecodec
 
 
-def experiment() -> Experiment:
-    return small_codec()
+def experiment() -> us.Experiment:
+    return cyclecodec.small_codec()

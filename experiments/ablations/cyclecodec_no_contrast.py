@@ -6,9 +6,9 @@
 It shares the work folder of experiments/cyclecodec_small.py, and takes as many steps.
 """
 
-from unistream_jax.cyclecodec.recipes import small_codec
-from unistream_jax.recipes.experiment import Experiment
+import unistream_jax as us
+from unistream_jax import cyclecodec
 
 
-def experiment() -> Experiment:
-    return small_codec("no_contrast")
+def experiment() -> us.Experiment:
+    return cyclecodec.small_codec("no_contrast")

@@ -19,13 +19,13 @@ import jax
 import numpy as np
 
 from unistream_jax.audio.mel import HOP
+from unistream_jax.cyclecodec.batches import SpeakerCrops
 from unistream_jax.cyclecodec.model import CodecConfig, CycleCodec
 from unistream_jax.cyclecodec.networks import WaveformNetworks
-from unistream_jax.cyclecodec.objective import CodecObjective, SpeakerCrops
-from unistream_jax.cyclecodec.stages import codec_learner
+from unistream_jax.cyclecodec.objective import CodecObjective
 from unistream_jax.layers.discriminators import WaveformDiscriminators
 from unistream_jax.layers.execution import compute_dtype
-from unistream_jax.losses.gan import GanLosses
+from unistream_jax.losses.adversarial import GanLosses
 from unistream_jax.train.allocator import tune_allocators
 from unistream_jax.train.config import gan_training
 from unistream_jax.train.trainer import Trainer
@@ -36,11 +36,11 @@ VARIANTS = ("jax", "torch-eager", "torch-compile")
 def prepare(variant: str, options: argparse.Namespace) -> Callable[[], dict[str, Any]]:
     width = 512 // options.narrowing
     codec = CodecConfig(WaveformNetworks(width), code_width=width, crop_frames=options.frames)
-    judges = WaveformDiscriminators(width=32 // options.narrowing)
+    discriminators = WaveformDiscriminators(width=32 // options.narrowing)
     crops = np.random.default_rng(0).normal(0, 0.07, (2, options.rows, options.frames, HOP))
     batch = SpeakerCrops(*crops.astype(np.float32), np.arange(options.rows, dtype=np.int32) // 2)
     objective = CodecObjective(
-        CycleCodec(codec, compute_dtype()), GanLosses(judges, compute_dtype())
+        CycleCodec(codec, compute_dtype()), GanLosses(discriminators, compute_dtype())
     )
     rng = np.random.default_rng(0)
 
@@ -55,8 +55,8 @@ def prepare(variant: str, options: argparse.Namespace) -> Callable[[], dict[str,
     if variant != "jax":
         import gan_torch
 
-        return gan_torch.prepare(codec, judges, params, batch, variant == "torch-compile")
-    trainer = Trainer(codec_learner(objective, params), gan_training(1000))
+        return gan_torch.prepare(codec, discriminators, params, batch, variant == "torch-compile")
+    trainer = Trainer(objective.learner(params), gan_training(1000))
     state, placed = trainer.init_state(), trainer.place(batch)
 
     def step() -> dict[str, Any]:
@@ -89,11 +89,15 @@ def measure(variant: str, options: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--narrowing", type=int, choices=[1, 2, 4, 8, 16], default=4)
-    parser.add_argument("--rows", type=int, default=8)
-    parser.add_argument("--frames", type=int, default=24)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--variants", choices=VARIANTS, nargs="+", default=VARIANTS)
+    parser.add_argument(
+        "--narrowing", type=int, choices=[1, 2, 4, 8, 16], default=4, help="divides widths"
+    )
+    parser.add_argument("--rows", type=int, default=8, help="the batch size, in crops")
+    parser.add_argument("--frames", type=int, default=24, help="a crop's length, at 75 a second")
+    parser.add_argument("--steps", type=int, default=3, help="the number of timed steps")
+    parser.add_argument(
+        "--variants", choices=VARIANTS, nargs="+", default=VARIANTS, help="what to time"
+    )
     parser.add_argument("--json", action="store_true", help="end on one JSON line")
     options, rows = parser.parse_args(), []
     for variant in options.variants:
@@ -105,7 +109,7 @@ def main() -> None:
     ours = times.pop("jax", None)
     speedup = round(min(times.values()) / ours, 2) if ours and times else None
     print(
-        json.dumps({"results": rows, "speedup": speedup}) if options.json else f"speedup {speedup}"
+        json.dumps({"results": rows, "speedup": speedup}) if options.json else f"speedup {speedup}x"
     )
 
 

@@ -1,6 +1,6 @@
 """The peer: CycleCodec's stage 1 in PyTorch, on this project's parameters.
 
-It follows HiFi-GAN's training loop, less its waste: the generator runs once, real and made audio
+It follows HiFi-GAN's training loop, less its waste: the generator runs once, real and fake audio
 share a discriminator pass, and the generator's step takes no discriminator gradients.
 """
 
@@ -15,20 +15,19 @@ from torch.nn import functional as F
 
 from unistream_jax.audio.mel import mel_edges, mel_triangles
 from unistream_jax.cyclecodec.model import CodecConfig
-from unistream_jax.cyclecodec.objective import CODEC_WEIGHTS
+from unistream_jax.cyclecodec.paper import CODEC_WEIGHTS
 from unistream_jax.layers.discriminators import SCALE_LAYERS, WaveformDiscriminators
 from unistream_jax.layers.hifigan import resampling_taps
-
-MEL_SIZES = {"mel": (1024, 240), "mel_512": (512, 120), "mel_256": (256, 60)}
+from unistream_jax.losses.adversarial import MEL_SIZES
 
 
 class Peer:
     """Activations are `[rows, channels, time]`, and kernels are stored as PyTorch wants them."""
 
     def __init__(
-        self, codec: CodecConfig, judges: WaveformDiscriminators, params: Any, device: str
+        self, codec: CodecConfig, discriminators: WaveformDiscriminators, params: Any, device: str
     ) -> None:
-        self.codec, self.judges, self.device = codec, judges, device
+        self.codec, self.discriminators, self.device = codec, discriminators, device
         self.weights = {}
         for name, value in flatten_dict(params, sep="/").items():
             tensor = torch.tensor(np.asarray(value), device=device)
@@ -71,7 +70,7 @@ class Peer:
         return x
 
     def encode(self, audio: Tensor, stages: int) -> tuple[Tensor, Tensor]:
-        """PyTorch's own GroupNorm, over the crop: the same as ours for up to 26 frames."""
+        """Uses PyTorch's GroupNorm over the crop, which equals ours for up to 26 frames."""
         name, count = "cyclecodec/encoder", len(self.codec.networks.block_taps)
         x = self.conv(f"{name}/stem", audio[:, None])
         for stage, stride in enumerate(self.codec.networks.strides[::-1][:stages]):
@@ -82,8 +81,8 @@ class Peer:
                 total = F.group_norm(total, max(1, x.shape[1] // 16), *norm, 1e-6)
             x = total / count
             if stage == 1:
-                tapped = x.unflatten(2, (self.codec.crop_frames, -1)).mean(3).mT
-        return x, self.aggregate(tapped)
+                features = x.unflatten(2, (self.codec.crop_frames, -1)).mean(3).mT
+        return x, self.aggregate(features)
 
     def aggregate(self, frames: Tensor) -> Tensor:
         name, config = "cyclecodec/aggregator", self.codec.aggregator
@@ -144,8 +143,8 @@ class Peer:
         spectra = torch.stft(padded, window, hop, window=taper, center=False, return_complex=True)
         return torch.view_as_real(spectra).permute(0, 3, 2, 1)
 
-    def judge(self, audio: Tensor) -> list[list[Tensor]]:
-        verdicts, pooled = [], audio[:, None]
+    def discriminate(self, audio: Tensor) -> list[list[Tensor]]:
+        results, pooled = [], audio[:, None]
 
         def stack(
             x: Tensor, layers: list[Callable[[Tensor], Tensor]], slope: float = 0.1
@@ -164,53 +163,60 @@ class Peer:
             padding = dilation, kernel.shape[3] // 2
             return F.conv2d(x, kernel, bias, (1, stride), padding, (dilation, 1))
 
-        for period in self.judges.periods:
+        for period in self.discriminators.periods:
             padded = F.pad(audio, (0, -audio.shape[1] % period), "reflect")
             phases = padded.unflatten(1, (-1, period)).mT.flatten(0, 1)[:, None]
-            verdicts.append(stack(phases, convs(f"period_{period}", [3, 3, 3, 3, 1])))
-        for scale in range(self.judges.scales):
+            results.append(stack(phases, convs(f"period_{period}", [3, 3, 3, 3, 1])))
+        for scale in range(self.discriminators.scales):
             pooled = F.avg_pool1d(pooled, 4, 2, 2) if scale else pooled
-            verdicts.append(stack(pooled, convs(f"scale_{scale}", [x[2] for x in SCALE_LAYERS])))
-        for window in self.judges.windows:
+            results.append(stack(pooled, convs(f"scale_{scale}", [x[2] for x in SCALE_LAYERS])))
+        for window in self.discriminators.windows:
             layers = [
                 lambda x, name=f"stft_{window}/SpectrumConv_{n}", s=s: spectrum_conv(name, x, *s)
                 for n, s in enumerate([(1, 1), (2, 1), (2, 2), (2, 4), (1, 1), (1, 1)])
             ]
             spectra = self.stft(audio, window, window // 4) * (3 * window / 8) ** -0.5
-            verdicts.append(stack(spectra, layers, 0.2))
-        return verdicts
+            results.append(stack(spectra, layers, 0.2))
+        return results
 
-    def discriminator_loss(self, real: Tensor, made: Tensor) -> Tensor:
-        halves = (layers[-1].float().chunk(2) for layers in self.judge(torch.cat([real, made])))
+    def discriminator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        halves = (
+            layers[-1].float().chunk(2) for layers in self.discriminate(torch.cat([real, fake]))
+        )
         return sum((1 - a).square().mean() + b.square().mean() for a, b in halves)
 
-    def generator_terms(self, real: Tensor, made: Tensor) -> dict[str, Tensor]:
+    def generator_terms(self, real: Tensor, fake: Tensor) -> dict[str, Tensor]:
         def mel(audio: Tensor, window: int, hop: int) -> Tensor:
             magnitudes = (self.stft(audio, window, hop).square().sum(1) + 1e-9).sqrt()
             return (magnitudes @ self.filters[window]).float().clamp(min=1e-5).log()
 
         with torch.no_grad():
-            on_real = self.judge(real)
-        on_made = self.judge(made)
-        pairs = zip(sum(on_real, []), sum(on_made, []), strict=True)  # noqa: RUF017
+            on_real = self.discriminate(real)
+        on_fake = self.discriminate(fake)
+        pairs = zip(sum(on_real, []), sum(on_fake, []), strict=True)  # noqa: RUF017
         return {
-            name: F.l1_loss(mel(made, *size), mel(real, *size)) for name, size in MEL_SIZES.items()
+            name: F.l1_loss(mel(fake, *size), mel(real, *size)) for name, size in MEL_SIZES.items()
         } | {
-            "adversarial": sum((1 - layers[-1].float()).square().mean() for layers in on_made),
+            "adversarial": sum((1 - layers[-1].float()).square().mean() for layers in on_fake),
             "feature_matching": sum(F.l1_loss(a, b) for a, b in pairs),
         }
 
 
 def prepare(
-    codec: CodecConfig, judges: WaveformDiscriminators, params: Any, batch: Any, compiled: bool
+    codec: CodecConfig,
+    discriminators: WaveformDiscriminators,
+    params: Any,
+    batch: Any,
+    compiled: bool,
 ) -> Callable[[], dict[str, float]]:
-    """A function that takes one step, and returns its loss terms."""
+    """Returns a function that takes one step, and returns its loss terms."""
     cuda = torch.cuda.is_available()
     torch.backends.cudnn.benchmark = True
-    peer = Peer(codec, judges, params, "cuda" if cuda else "cpu")
-    own, theirs = peer.side("cyclecodec/"), peer.side("discriminators/")
-    ours_step, theirs_step = (
-        torch.optim.Adam(p, 2e-4, (0.5, 0.9), fused=True) for p in (own, theirs)
+    peer = Peer(codec, discriminators, params, "cuda" if cuda else "cpu")
+    generator_params, discriminator_params = peer.side("cyclecodec/"), peer.side("discriminators/")
+    generator_optimizer, discriminator_optimizer = (
+        torch.optim.Adam(p, 2e-4, (0.5, 0.9), fused=True)
+        for p in (generator_params, discriminator_params)
     )
     real, other, speakers = (torch.tensor(x, device=peer.device) for x in batch[:3])
     real, other = real.flatten(1), other.flatten(1)
@@ -219,20 +225,20 @@ def prepare(
 
     def step() -> dict[str, float]:
         with torch.autocast(peer.device, torch.bfloat16, enabled=cuda):
-            made, terms = generate(real, other, speakers)
-            judged = discriminator_loss(real, made.detach())
-        judged.backward()
-        theirs_step.step()
-        theirs_step.zero_grad()
-        for tensor in theirs:
+            fake, terms = generate(real, other, speakers)
+            loss = discriminator_loss(real, fake.detach())
+        loss.backward()
+        discriminator_optimizer.step()
+        discriminator_optimizer.zero_grad()
+        for tensor in discriminator_params:
             tensor.requires_grad_(False)
         with torch.autocast(peer.device, torch.bfloat16, enabled=cuda):
-            terms |= generator_terms(real, made)
+            terms |= generator_terms(real, fake)
         sum(CODEC_WEIGHTS.get(name, 1) * term for name, term in terms.items()).backward()
-        ours_step.step()
-        ours_step.zero_grad()
-        for tensor in theirs:
+        generator_optimizer.step()
+        generator_optimizer.zero_grad()
+        for tensor in discriminator_params:
             tensor.requires_grad_(True)
-        return {name: x.item() for name, x in (terms | {"discriminators/loss": judged}).items()}
+        return {name: x.item() for name, x in (terms | {"discriminators/loss": loss}).items()}
 
     return step

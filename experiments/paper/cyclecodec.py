@@ -5,11 +5,12 @@
 
 For one, two or four GPUs. It has not run at this size. The paper reports 11.2% WER for resynthesis,
 and for conversion 11.7% with a Resemblyzer similarity of 0.756.
+unistream_jax/cyclecodec/paper.py has the hyperparameters.
 """
 
-from unistream_jax.cyclecodec.recipes import paper_codec
-from unistream_jax.recipes.experiment import Experiment
+import unistream_jax as us
+from unistream_jax import cyclecodec
 
 
-def experiment() -> Experiment:
-    return paper_codec()
+def experiment() -> us.Experiment:
+    return cyclecodec.paper_codec()

@@ -4,11 +4,12 @@
         --data data/libritts --workdir runs/cyclecodec
 
 It has not run at this size. For conversion, the paper reports a WavLM similarity of 0.782.
+unistream_jax/cyclecodec/paper.py has the hyperparameters.
 """
 
-from unistream_jax.cyclecodec.recipes import paper_codec
-from unistream_jax.recipes.experiment import Experiment
+import unistream_jax as us
+from unistream_jax import cyclecodec
 
 
-def experiment() -> Experiment:
-    return paper_codec("large_codebook")
+def experiment() -> us.Experiment:
+    return cyclecodec.paper_codec("large_codebook")

@@ -24,7 +24,7 @@ _BLOCK_SAMPLES = 1 << 18
 
 
 def decode(file: BinaryIO, suffix: str, max_seconds: float = math.inf) -> Iterator[Block]:
-    """The content decides the format. The suffix only breaks a tie."""
+    """Yields blocks of samples. The content decides the format, and the suffix breaks a tie."""
     framing = Framing(file) if file.seekable() else None
     if framing and framing.truncated:
         raise _truncated()

@@ -1,4 +1,4 @@
-"""`mel_magnitudes` for input pipelines: NumPy only, equal up to rounding, and faster."""
+"""A faster `mel_magnitudes` for input pipelines, in NumPy and equal up to rounding."""
 
 import functools
 
@@ -26,7 +26,7 @@ def _bands() -> list[tuple[slice, slice, Float[np.ndarray, "frequencies bins"]]]
 
 
 def fast_mel_magnitudes(signal: Samples) -> Float[np.ndarray, "mels bins"]:
-    """The first `HISTORY` samples are only context."""
+    """Returns `mel_magnitudes` up to rounding, faster. The first `HISTORY` samples are context."""
     windows = sliding_window_view(signal, WINDOW)[::HOP]
     mel = np.empty((len(windows), MEL_BINS), np.float32)
     for start in range(0, len(windows), _PIECE_MELS):

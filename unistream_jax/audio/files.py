@@ -1,4 +1,4 @@
-"""Audio files in and out."""
+"""Reads and writes audio files."""
 
 import contextlib
 import io
@@ -45,8 +45,8 @@ def _open(audio: Recording) -> BinaryIO:
 
 
 def stream_audio(audio: Path | Recording, max_seconds: float = math.inf) -> Iterator[Samples]:
-    """An audio or video file as blocks of 24 kHz mono, in constant memory."""
-    from unistream_jax.audio.decoder import decode  # Late: training and speaking need no FFmpeg.
+    """Yields an audio or video file as blocks of 24 kHz mono, in constant memory."""
+    from unistream_jax.audio.decoder import decode  # Late: training and TTS need no FFmpeg.
 
     audio = audio if isinstance(audio, Recording) else Recording(audio)
     suffix = PurePath(audio.member[0] if audio.member else audio.path.name).suffix
@@ -68,11 +68,12 @@ def stream_audio(audio: Path | Recording, max_seconds: float = math.inf) -> Iter
 
 
 def read_audio(audio: Path | Recording, max_seconds: float = math.inf) -> Samples:
-    """A whole file as 24 kHz mono."""
+    """Returns a whole file as 24 kHz mono."""
     return np.concatenate(list(stream_audio(audio, max_seconds)))
 
 
 def pcm_bytes(samples: Samples) -> bytes:
+    """Returns the samples as 16-bit little-endian PCM."""
     return (samples.clip(-1, 1) * 32767).round().astype("<i2").tobytes()
 
 
@@ -89,6 +90,7 @@ def audio_writer(path: Path) -> Iterator[soundfile.SoundFile]:
 
 
 def write_audio(path: Path, samples: Samples) -> None:
+    """Writes 24 kHz mono samples as a .wav, .flac, .mp3 or .ogg file."""
     with audio_writer(path) as file:
         file.write(samples)
 
@@ -99,7 +101,7 @@ class _UnsyncedFile(soundfile.SoundFile):
 
 
 def encode_flac(samples: Samples) -> bytes:
-    """16-bit FLAC. Audio that resampling pushed past full scale is turned down, not clipped."""
+    """Returns 16-bit FLAC. Audio that exceeds full scale is turned down, not clipped."""
     scale = np.float32(32767 / max(1.0, samples.max(), -samples.min()))
     with tempfile.TemporaryFile() as file:  # A `BytesIO` would need the interpreter's lock.
         options = {"format": "FLAC", "closefd": False}
@@ -110,10 +112,12 @@ def encode_flac(samples: Samples) -> bytes:
 
 
 def decode_flac(data: bytes) -> Samples:
+    """Inverts `encode_flac`."""
     return soundfile.read(io.BytesIO(data), dtype="float32")[0]
 
 
 def encode_mp3(samples: Samples) -> bytes:
+    """Returns an MP3 file of at least 0.1 s."""
     buffer = io.BytesIO()
     padded = np.pad(np.clip(samples, -1, 1), (0, max(0, SAMPLE_RATE // 10 - len(samples))))
     soundfile.write(buffer, padded, SAMPLE_RATE, format="MP3")

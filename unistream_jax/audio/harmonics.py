@@ -18,7 +18,7 @@ _RESOLVED_BINS = 30  # Up to 1.3 kHz. Higher harmonics blur as the pitch moves.
 
 @functools.cache
 def smoothing() -> Float[np.ndarray, "bins bins"]:
-    """Multiplying by it gives the envelope."""
+    """Returns the matrix that turns log-mel frames into their spectral envelope."""
     hertz = mel_edges()[1:-1]
     weights = np.exp(-0.5 * ((hertz[:, None] - hertz) / _ENVELOPE_HERTZ) ** 2)
     return (weights / weights.sum(axis=0)).astype(np.float32)
@@ -37,18 +37,18 @@ def _combs() -> Float[np.ndarray, "pitches bins"]:
 def find_pitch(
     log_mel: Float[Array, "*batch bins"],
 ) -> tuple[Float[Array, "*batch 1"], Float[Array, "*batch 1"]]:
-    """Octaves from 160 Hz, and from 0 to 1 how clear that pitch is. Both have gradients."""
+    """Returns the pitch in octaves from 160 Hz, and the voicing from 0 to 1, with gradients."""
     combs = _combs()[:, :_RESOLVED_BINS]
     detail = (log_mel - log_mel @ smoothing())[..., :_RESOLVED_BINS]
     lengths = jnp.sqrt(jnp.sum(detail**2, axis=-1, keepdims=True) + 0.02)
     matches = detail @ (combs.T / np.linalg.norm(combs, axis=1)) / lengths
-    shares = jax.nn.softmax(30 * matches)
-    match = jnp.sum(shares * matches, axis=-1, keepdims=True)
-    return shares @ _OCTAVES[:, None], jax.nn.sigmoid(15 * (match - 0.6))
+    probs = jax.nn.softmax(30 * matches)
+    match = jnp.sum(probs * matches, axis=-1, keepdims=True)
+    return probs @ _OCTAVES[:, None], jax.nn.sigmoid(15 * (match - 0.6))
 
 
 def comb(
     pitch: Float[Array, "*batch 1"], spread: Float[Array, "*batch 1"]
 ) -> Float[Array, "*batch bins"]:
-    """The mean comb of the pitches within about `spread` octaves."""
+    """Returns the mean comb of the pitches within about `spread` octaves."""
     return jax.nn.softmax(-0.5 * ((_OCTAVES - pitch) / spread) ** 2) @ _combs()

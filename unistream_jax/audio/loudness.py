@@ -1,4 +1,4 @@
-"""Loudness. Only `AutomaticGain` is causal, so it alone serves what listens to a stream."""
+"""Loudness measures and gains. Only `AutomaticGain` is causal, so streaming ASR uses that."""
 
 from collections.abc import Iterable
 
@@ -9,18 +9,19 @@ from unistream_jax.audio.timebase import FRAME_SAMPLES, Samples, frame_count
 
 TARGET_DBFS = -25.0
 SPEECH_LEVEL = 0.07  # `speech_level` of speech at about that loudness.
-_WINDOW, _SUSTAINED_WINDOWS = 480, 5  # Of 20 ms.
+_WINDOW, _SUSTAINED_WINDOWS = 480, 5  # A window lasts 20 ms.
 # The RMS to which the loudest window is raised, and above which the quietest is not.
 _LOUD_LEVEL, _NOISE_LEVEL = 10 ** (-24 / 20), 10 ** (-50 / 20)
 _DIGITAL_SILENCE, _CREST_FACTOR, _FAINT_GAIN = 1e-9, 10, 10
 
 
 def rms(samples: Samples) -> float:
+    """Returns the root mean square."""
     return float(np.sqrt(np.mean(np.square(samples))))
 
 
 def speech_level(blocks: Iterable[Samples]) -> float:
-    """The mean RMS of frames, each weighted by its own RMS, so that silence does not count."""
+    """Returns the frames' mean RMS, each weighted by itself, so that silence does not count."""
     total = weight = 0.0
     for piece in in_pieces(blocks, 64 * FRAME_SAMPLES):
         frames = np.zeros((frame_count(len(piece)), FRAME_SAMPLES))
@@ -31,7 +32,7 @@ def speech_level(blocks: Iterable[Samples]) -> float:
 
 
 def speech_gain(level: float) -> np.float32:
-    """Brings audio of this level to `SPEECH_LEVEL`."""
+    """Returns the gain that brings audio of this level to `SPEECH_LEVEL`."""
     return np.float32(SPEECH_LEVEL / max(level, 1e-6))
 
 
@@ -55,6 +56,7 @@ class AutomaticGain:
         return block * self.gain(block)
 
     def gain(self, block: Samples) -> np.float32:
+        """Returns the next block's gain, and remembers its level."""
         levels = block[: len(block) - len(block) % _WINDOW].reshape(-1, _WINDOW).std(axis=1)
         levels = levels[levels > _DIGITAL_SILENCE]
         self._loudest = np.sort(np.append(self._loudest, levels))[-_SUSTAINED_WINDOWS:]

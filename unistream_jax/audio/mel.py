@@ -1,6 +1,11 @@
-"""Causal mel frames. Each function takes NumPy or JAX arrays and returns the same kind."""
+"""Mel filters and frames. Each function takes NumPy or JAX arrays and returns the same kind.
+
+librosa makes the filters. Loading it takes half a second, so those that the package uses are stored
+in `mel_filters.npz`, which `python -m unistream_jax.audio.mel` writes anew.
+"""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,28 +20,51 @@ HISTORY = WINDOW - HOP
 MEL_BINS = 80
 MEL_RATE = SAMPLE_RATE / HOP
 MELS_PER_FRAME = FRAME_SAMPLES // HOP
+MELS_PER_TOKEN = 3
+TOKEN_SAMPLES = MELS_PER_TOKEN * HOP
+TOKEN_RATE = SAMPLE_RATE / TOKEN_SAMPLES
+TOKEN_VALUES = MELS_PER_TOKEN * MEL_BINS
+BATCH_MELS = 4096 * MELS_PER_TOKEN  # The mel frames that are tokenized at once.
 TYPICAL_LOG_MEL = 1.3
 _FLOOR = 3e-5  # About 90 dB below a full-scale sine.
 
 # A Hann window, scaled so that a full-scale sine has magnitude 1.
 TAPER = (np.sin(np.pi * np.arange(WINDOW) / WINDOW) ** 2 * 4 / WINDOW).astype(np.float32)
 
+Speech = Float[Any, "rows frames values"]  # A frame holds `HOP` samples or `MEL_BINS` log-mel bins.
+_TABLE = Path(__file__).with_name("mel_filters.npz")
+
+
+def librosa_table(*windows: int) -> dict[str, np.ndarray]:
+    """Computes what `mel_edges` returns, and what `mel_triangles` returns for these windows."""
+    import librosa  # Late: it loads Numba and SciPy.
+
+    mel = functools.partial(librosa.filters.mel, sr=SAMPLE_RATE, n_mels=MEL_BINS, norm=None)
+    edges = librosa.mel_frequencies(MEL_BINS + 2, fmax=SAMPLE_RATE / 2)
+    return {"edges": edges} | {str(n): mel(n_fft=n, dtype=np.float64).T.copy() for n in windows}
+
+
+@functools.cache
+def _stored_table() -> dict[str, np.ndarray]:
+    with np.load(_TABLE) as table:
+        return dict(table)
+
 
 def mel_edges() -> Float[np.ndarray, " edges"]:
-    """In Hz, on Slaney's scale up to 12 kHz. Bin `i` peaks at edge `i + 1`."""
-    step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, MEL_BINS + 2)
-    return np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))
+    """Returns the band edges in Hz, on Slaney's scale. Bin `i` peaks at edge `i + 1`."""
+    return _stored_table()["edges"]
 
 
 def mel_triangles(window: int) -> Float[np.ndarray, "frequencies bins"]:
-    edges, hertz = mel_edges(), np.fft.rfftfreq(window, 1 / SAMPLE_RATE)
-    return np.stack([np.interp(hertz, edges[i : i + 3], [0, 1, 0]) for i in range(MEL_BINS)], 1)
+    """Returns the triangular filters of height 1 for an FFT of this size."""
+    return (_stored_table() if str(window) in _stored_table() else librosa_table(window))[
+        str(window)
+    ]
 
 
 @functools.cache
 def mel_filters() -> Float[np.ndarray, "frequencies bins"]:
-    """Each sums to 1."""
+    """Returns the filters of the models' own mel frames. Each sums to 1."""
     filters = mel_triangles(WINDOW)
     return (filters / filters.sum(axis=0)).astype(np.float32)
 
@@ -44,13 +72,13 @@ def mel_filters() -> Float[np.ndarray, "frequencies bins"]:
 def exact_product(
     x: Float[Any, "*batch inputs"], matrix: Float[Any, "inputs outputs"]
 ) -> Float[Any, "*batch outputs"]:
-    """In real fp32. By default a GPU rounds the factors to TF32, and a TPU to bf16."""
+    """Multiplies in fp32. By default a GPU rounds the factors to TF32, and a TPU to bf16."""
     xp = x.__array_namespace__()
     return x @ matrix if xp is np else xp.matmul(x, matrix, precision="highest")
 
 
 def spectrum(signal: Float[Any, "*batch samples"]) -> Complex[Any, "*batch mels frequencies"]:
-    """One spectrum per hop. The first `HISTORY` samples are only context."""
+    """Returns one causal spectrum per hop. The first `HISTORY` samples are only context."""
     xp = signal.__array_namespace__()
     hops = signal.reshape(*signal.shape[:-1], -1, HOP)
     count = hops.shape[-2] - OVERLAP + 1
@@ -59,37 +87,59 @@ def spectrum(signal: Float[Any, "*batch samples"]) -> Complex[Any, "*batch mels 
 
 
 def mel_magnitudes(signal: Float[Any, "*batch samples"]) -> Float[Any, "*batch mels bins"]:
-    """The first `HISTORY` samples are only context."""
+    """Returns one causal mel frame per hop. The first `HISTORY` samples are only context."""
     return exact_product(abs(spectrum(signal)), mel_filters())
 
 
 def clip_mel_magnitudes(samples: Samples) -> Float[np.ndarray, "mels bins"]:
-    """A whole clip from silence on, padded to whole latent frames."""
+    """Returns the mel frames of a whole clip, which is padded to whole latent frames."""
     return mel_magnitudes(np.pad(samples, (HISTORY, -len(samples) % FRAME_SAMPLES)))
 
 
 def compress(magnitudes: Float[Any, "*batch bins"]) -> Float[Any, "*batch bins"]:
-    """Log-mel: 0 for silence, about 3.5 at the peaks of speech."""
+    """Returns log-mel frames, which are 0 for silence and about 3.5 at the peaks of speech."""
     return 0.5 * magnitudes.__array_namespace__().log(1 + magnitudes / _FLOOR)
 
 
 def expand(log_mel: Float[Any, "*batch bins"]) -> Float[Any, "*batch bins"]:
-    """The inverse of `compress`, limited to what audio can hold."""
+    """Inverts `compress`, within the range that audio can hold."""
     xp = log_mel.__array_namespace__()
     return _FLOOR * (xp.exp(2 * xp.clip(log_mel, 0, 5.2)) - 1)
 
 
-MELS_PER_TOKEN = 3
-TOKEN_SAMPLES = MELS_PER_TOKEN * HOP
-TOKEN_RATE = SAMPLE_RATE / TOKEN_SAMPLES
-TOKEN_VALUES = MELS_PER_TOKEN * MEL_BINS
-BATCH_MELS = 4096 * MELS_PER_TOKEN
-
-
 def token_count(samples: int) -> int:
+    """Returns the number of 25 Hz tokens that cover these samples."""
     return -(-samples // TOKEN_SAMPLES)
 
 
 def token_bucket(mels: int) -> int:
-    """The length that a clip is padded to, so that only each power of 2 compiles."""
+    """Returns the length that a clip is padded to, so that only each power of 2 compiles."""
     return MELS_PER_TOKEN * max(64, 1 << ((mels - 1) // MELS_PER_TOKEN).bit_length())
+
+
+def stft(
+    audio: Float[Any, "batch samples"], window: int, hop: int
+) -> Complex[Any, "batch frames frequencies"]:
+    """Returns centred Hann-window spectra in fp32, of audio that is mirrored at both ends."""
+    xp = audio.__array_namespace__()
+    count, spans, side = audio.shape[1] // hop, -(-window // hop), (window - hop) // 2
+    padded = xp.pad(audio.astype(xp.float32), ((0, 0), (side, side)), "reflect")
+    # This slices, since a gather's gradient would be a slow scatter.
+    padded = xp.pad(padded, ((0, 0), (0, hop)))[:, : (count + spans - 1) * hop]
+    hops = padded.reshape(len(audio), -1, hop)
+    frames = xp.concatenate([hops[:, i : i + count] for i in range(spans)], axis=-1)
+    return xp.fft.rfft(frames[..., :window] * np.hanning(window + 1)[:-1].astype(np.float32))
+
+
+def ln_mel(
+    audio: Float[Any, "batch samples"], window: int, hop: int
+) -> Float[Any, "batch frames bins"]:
+    """Returns HiFi-GAN's mel frames: equal-area filters, and the natural log floored at 1e-5."""
+    xp, spectra, edges = audio.__array_namespace__(), stft(audio, window, hop), mel_edges()
+    filters = (mel_triangles(window) * 2 / (edges[2:] - edges[:-2])).astype(np.float32)
+    magnitudes = xp.sqrt(spectra.real**2 + spectra.imag**2 + 1e-9)
+    return xp.log(xp.maximum(exact_product(magnitudes, filters), 1e-5))
+
+
+if __name__ == "__main__":
+    np.savez_compressed(_TABLE, allow_pickle=False, **librosa_table(256, 512, WINDOW, 1024))

@@ -25,7 +25,7 @@ _FILE_STARTS = (
 
 
 def pcm_stream(pieces: Iterable[Samples]) -> Iterator[bytes]:
-    """The bytes of each 24 kHz piece, as soon as it arrives."""
+    """Yields the bytes of each 24 kHz piece, as soon as it arrives."""
     tag = _TAG
     for piece in pieces:
         values = np.frombuffer(pcm_bytes(piece), "<i2").copy()
@@ -35,7 +35,7 @@ def pcm_stream(pieces: Iterable[Samples]) -> Iterator[bytes]:
 
 
 def stream_pcm(stream: BinaryIO, rate: int | None = None) -> Iterator[Samples]:
-    """Raw samples as 24 kHz, as soon as they arrive. Without a `rate`, the tag decides."""
+    """Yields raw samples at 24 kHz, as soon as they arrive. Without a `rate`, the tag decides."""
     arrivals, pending = iter(lambda: os.read(stream.fileno(), 1 << 16), b""), b""
     while len(pending) < max(2 * len(_TAG), mp3_frame_bytes(pending) + 2) and (
         data := next(arrivals, b"")

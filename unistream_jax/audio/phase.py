@@ -10,12 +10,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Array, Complex, Float, Int
 
 from unistream_jax.audio import mel
+from unistream_jax.audio.harmonics import MIDDLE_HERTZ, find_pitch
 from unistream_jax.audio.mel import HISTORY, HOP, MEL_BINS, MELS_PER_FRAME, OVERLAP, TAPER, WINDOW
-from unistream_jax.audio.source import SourceState, silent_source, source_spectra
-from unistream_jax.audio.timebase import FRAME_SAMPLES
+from unistream_jax.audio.timebase import FRAME_SAMPLES, SAMPLE_RATE
 
 # The newest spectra have no right-hand neighbours yet, so they are refined again in the next step.
 _HELD_SPECTRA = 2
@@ -24,10 +24,28 @@ ROUNDS = 8
 _MOMENTUM = 0.9
 _OVERLAP_GAIN = float(np.sum(TAPER**2) / HOP)
 
+_SPACING = SAMPLE_RATE / WINDOW
+_HERTZ = np.fft.rfftfreq(WINDOW, 1 / SAMPLE_RATE).astype(np.float32)
+_VOICED_BAND = 1 / (1 + (_HERTZ / 4000) ** 4)  # Above it, even vowels are mostly breath.
+# Phases in turns: to the window's middle, and a chirp, without which a period would be one click.
+_OFFSETS = (np.arange(len(_HERTZ)) / 2 % 1 + np.sqrt(_HERTZ / 1000)).astype(np.float32)
+_UNVOICED = 0.1  # The voicing below which a frame has no pitch.
+_NOISE_MELS = 97  # It repeats after 1.3 s.
+
 Spectra = Complex[Array, "batch mels frequencies"]
 
 
+class SourceState(NamedTuple):
+    """The excitation at the last mel frame."""
+
+    hertz: Float[Array, "batch 1 1"]
+    turns: Float[Array, "batch 1 1"]  # The fundamental's phase.
+    place: Int[Array, "batch 1"]  # In the noise.
+
+
 class PhaseState(NamedTuple):
+    """What the reconstruction carries from one step to the next."""
+
     held: Spectra
     held_bands: Float[Array, "batch held bins"]
     overhang: Float[Array, "batch history"]  # What finished spectra add to the samples to come.
@@ -35,12 +53,45 @@ class PhaseState(NamedTuple):
 
 
 def silent_state(batch: int) -> PhaseState:
+    """Returns the state at the start of a stream."""
+    shape = (batch, 1, 1)
     return PhaseState(
         jnp.zeros((batch, _HELD_SPECTRA, WINDOW // 2 + 1), jnp.complex64),
         jnp.zeros((batch, _HELD_SPECTRA, MEL_BINS)),
         jnp.zeros((batch, HISTORY)),
-        silent_source(batch),
+        SourceState(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros((batch, 1), jnp.int32)),
     )
+
+
+@functools.cache
+def _noise() -> Complex[np.ndarray, "mels frequencies"]:
+    samples = np.random.default_rng(0).normal(size=_NOISE_MELS * HOP)
+    spectra = mel.spectrum(np.pad(samples, (HISTORY, 0), "wrap"))
+    return (spectra / np.abs(spectra).mean()).astype(np.complex64)
+
+
+def _source_spectra(
+    state: SourceState, log_mel: Float[Array, "batch mels bins"]
+) -> tuple[SourceState, Spectra]:
+    """Returns the excitation, harmonics and noise, with a flat envelope and continuous phases."""
+    octaves, voicing = find_pitch(log_mel)
+    hertz = MIDDLE_HERTZ * 2**octaves
+    between = (hertz + jnp.concatenate([state.hertz, hertz[:, :-1]], axis=1)) / 2
+    # The phase starts afresh without a clear pitch, or rounding errors would pile up for ever.
+    continues, turn, each = voicing > _UNVOICED, state.turns, []
+    for n in range(log_mel.shape[1]):
+        turn = (turn + between[:, n, None] / mel.MEL_RATE) % 1 * continues[:, n, None]
+        each.append(turn)
+    turns = jnp.concatenate(each, axis=1)
+    nearest = jnp.maximum(jnp.round(_HERTZ / hertz), 1)
+    lobes = 0.5 ** ((_HERTZ - nearest * hertz) / _SPACING) ** 2  # Close to the Hann window's.
+    angles = 2 * np.pi * (nearest * turns + _OFFSETS)
+    voiced = jnp.sqrt(voicing) * _VOICED_BAND
+    harmonics = jnp.sqrt(voiced) * lobes * hertz / (2 * _SPACING)
+    places = (state.place + 1 + jnp.arange(log_mel.shape[1])) % _NOISE_MELS
+    noise = jnp.sqrt(1 - voiced) * jnp.asarray(_noise())[places]
+    spectra = noise + harmonics * jnp.cos(angles) + 1j * (harmonics * jnp.sin(angles))
+    return SourceState(hertz[:, -1:], turns[:, -1:], places[:, -1:]), spectra
 
 
 @functools.cache
@@ -67,7 +118,7 @@ def _overlap_add(
 def _reconstruct_frame(
     state: PhaseState, log_mel: Float[Array, "batch mels bins"], rounds: int
 ) -> tuple[PhaseState, Float[Array, "batch frame_samples"]]:
-    new_bands, (source, new) = mel.expand(log_mel), source_spectra(state.source, log_mel)
+    new_bands, (source, new) = mel.expand(log_mel), _source_spectra(state.source, log_mel)
     start = jnp.concatenate([state.held, _fitted(_fitted(new, new_bands), new_bands)], axis=1)
     bands = jnp.concatenate([state.held_bands, new_bands], axis=1)
 
@@ -85,7 +136,7 @@ def _reconstruct_frame(
 def reconstruct(
     state: PhaseState, log_mel: Float[Array, "batch mels bins"], rounds: int
 ) -> tuple[PhaseState, Float[Array, "batch samples"]]:
-    """Audio for whole latent frames, `DELAY` samples late. `remainder` gives those at the end."""
+    """Returns audio for whole latent frames, `DELAY` samples late. `remainder` gives the rest."""
     batch = len(log_mel)
     frames = log_mel.astype(jnp.float32).reshape(batch, -1, MELS_PER_FRAME, MEL_BINS)
     step = functools.partial(_reconstruct_frame, rounds=rounds)
@@ -94,4 +145,5 @@ def reconstruct(
 
 
 def remainder(state: PhaseState) -> Float[Array, "batch delay"]:
+    """Returns the last `DELAY` samples of a stream."""
     return _overlap_add(state.held, state.overhang)

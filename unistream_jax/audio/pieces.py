@@ -6,7 +6,7 @@ import numpy as np
 
 
 def in_pieces(blocks: Iterable[np.ndarray], size: int, overlap: int = 0) -> Iterator[np.ndarray]:
-    """Pieces of `size`, each starting with the last `overlap` steps of the one before.
+    """Yields pieces of `size`, each starting with the last `overlap` steps of the one before.
 
     The last piece, and only that, is shorter than `size`.
     """
@@ -23,7 +23,7 @@ def in_pieces(blocks: Iterable[np.ndarray], size: int, overlap: int = 0) -> Iter
 def excerpts(
     blocks: Iterable[np.ndarray], spans: Iterable[tuple[int, int]]
 ) -> Iterator[np.ndarray]:
-    """Each (start, stop), in order of start, from one pass. The stream's end cuts them short."""
+    """Yields the (start, stop) spans, which are sorted, in one pass. The end cuts them short."""
     stream, held, first = iter(blocks), np.zeros(0, np.float32), 0
     for start, stop in spans:
         while True:

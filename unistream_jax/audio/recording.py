@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Recording:
-    """An audio file, or a member of the tar file `path`; one channel of it, or their mean."""
+    """An audio file or a member of the tar file `path`, and one channel of it or their mean."""
 
     path: Path
     member: tuple[str, int, int] | None = None  # Name, offset and size.

@@ -11,11 +11,11 @@ Samples = Float[np.ndarray, " samples"]
 
 
 def frame_count(samples: int) -> int:
-    """Frames that cover `samples`; the last one may be partial."""
+    """Returns the number of frames that cover `samples`. The last one may be partial."""
     return -(-samples // FRAME_SAMPLES)
 
 
 def frames_until(seconds: float, total: int) -> int:
-    """How many of an utterance's `total` frames must be read to reach `seconds`; at least one."""
+    """Returns how many of an utterance's `total` frames reach to `seconds`, and at least one."""
     # Through whole samples: in floats, ceil(4.4 * 7.5) gives 34 instead of 33.
     return min(max(frame_count(round(seconds * SAMPLE_RATE)), 1), total)

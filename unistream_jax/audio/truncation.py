@@ -26,9 +26,7 @@ class Framing:
         self._file, self.size = file, file.seek(0, os.SEEK_END)
         self.truncated = False
         self.open_ended = False  # Its header has a placeholder for its length.
-        self.overruns = (
-            False  # A WAV file whose samples go on to its end, whatever its header says.
-        )
+        self.overruns = False  # A WAV file's samples go on past the length in its header.
         checks: dict[bytes, Callable[[], bool]] = {
             b"RIFF": self._riff,
             b"RF64": self._rf64,
@@ -57,7 +55,7 @@ class Framing:
         return end > self.size + _SLACK_BYTES
 
     def _data_chunk(self, start: int, layout: str, alignment: int) -> tuple[int, int]:
-        """Its start and its length. Both are 0 if there is none."""
+        """Returns the chunk's start and length, which are 0 if there is none."""
         for _ in range(_MAX_CHUNKS):
             name, length = self._bytes(start, 4), self._number(start + 4, layout)
             start += 4 + struct.calcsize(layout)
@@ -146,7 +144,7 @@ def _is_placeholder(length: int) -> bool:
 
 
 def mp3_frame_bytes(start: bytes) -> int:
-    """The length of the MP3 frame that starts with these bytes, or 0 if none does."""
+    """Returns the length of the MP3 frame that starts with these bytes, or 0 if none does."""
     if len(start) < 3 or start[0] != 0xFF or start[1] & 0xE6 != 0xE2:
         return 0
     version = start[1] >> 3 & 3

@@ -23,7 +23,7 @@ _OUTBURST = 60  # The longest.
 _STEADY = 80  # No voice holds a harmonic for so long. A hum or a whistle does.
 _SMOOTHING, _PIECE = 4, 1500
 
-_QUIET = 0.05  # Of the speech's peak.
+_QUIET = 0.05  # This is relative to the speech's peak.
 _SILENT_PEAK = 1e-3  # Only for sound without a pitch.
 
 _RATE, _WINDOW, _FFT = 8000, 320, 512  # Pitch is found at this rate.
@@ -37,7 +37,7 @@ _TONE = 0.99  # A beep has more than this share of its power in one peak.
 
 
 def speech_pieces(samples: Samples, enough_seconds: float) -> list[Samples]:
-    """The stretches of speech, each with 50 ms around it, and with loud clicks muted.
+    """Returns the stretches of speech, each with 50 ms around it, and with loud clicks muted.
 
     The search ends once its vowels alone last `enough_seconds`, or 10 s if that is more.
     Where nothing has a pitch, as in a whisper, any lasting sound counts as speech.
@@ -66,10 +66,10 @@ def speech_pieces(samples: Samples, enough_seconds: float) -> list[Samples]:
 
 
 def _vowels(hops: Float[np.ndarray, "hops samples"], peaks: PerHop) -> Mask:
-    """Runs of periodic sound, other than beeps and the ring of a knock."""
-    narrow = np.einsum("ij->i", hops.reshape(-1, SAMPLE_RATE // _RATE))
-    step = len(narrow) // len(hops)
-    frames = sliding_window_view(np.pad(narrow, (_WINDOW - step) // 2), _WINDOW)[::step]
+    """Marks runs of periodic sound, other than beeps and the ring of a knock."""
+    decimated = np.einsum("ij->i", hops.reshape(-1, SAMPLE_RATE // _RATE))
+    step = len(decimated) // len(hops)
+    frames = sliding_window_view(np.pad(decimated, (_WINDOW - step) // 2), _WINDOW)[::step]
     periodicity, purity = _periodicity(frames)
     vowels = _lasting((periodicity > _VOICED) & ~_ringing(peaks), _VOWEL)
     for run in _runs(vowels):
@@ -78,7 +78,7 @@ def _vowels(hops: Float[np.ndarray, "hops samples"], peaks: PerHop) -> Mask:
 
 
 def _periodicity(frames: Float[np.ndarray, "hops window"]) -> tuple[PerHop, PerHop]:
-    """The autocorrelation at the best pitch, and the share of the power in the highest peak."""
+    """Returns the autocorrelation at the best pitch, and the highest peak's share of power."""
     spectra = np.fft.rfft((frames - frames.mean(axis=1, keepdims=True)) * _TAPER, _FFT)
     power = spectra.real**2 + spectra.imag**2
     whole = power.sum(axis=1) + 1e-20
@@ -92,12 +92,10 @@ def _periodicity(frames: Float[np.ndarray, "hops window"]) -> tuple[PerHop, PerH
 
 
 def _steady(power: Float[np.ndarray, "hops frequencies"]) -> Float[np.ndarray, "hops frequencies"]:
-    """The power that each frequency keeps up for `_STEADY` hops on end."""
+    """Returns the power that each frequency keeps up for `_STEADY` hops on end."""
     padded = np.pad(power, ((0, -len(power) % _SMOOTHING), (0, 0)), "edge")
-    coarse, size = (
-        padded.reshape(-1, _SMOOTHING, power.shape[1]).mean(axis=1),
-        _STEADY // _SMOOTHING,
-    )
+    coarse = padded.reshape(-1, _SMOOTHING, power.shape[1]).mean(axis=1)
+    size = _STEADY // _SMOOTHING
     wide = np.pad(coarse, ((size - 1, size - 1), (0, 0)))
     lowest = sliding_window_view(wide, size, axis=0).min(axis=-1)
     kept = sliding_window_view(lowest, size, axis=0).max(axis=-1)
@@ -105,7 +103,7 @@ def _steady(power: Float[np.ndarray, "hops frequencies"]) -> Float[np.ndarray, "
 
 
 def _ringing(peaks: PerHop) -> Mask:
-    """Sound that starts at once and then only fades, as whatever was struck does."""
+    """Marks sound that starts at once and then only fades, as whatever was struck does."""
     ahead = sliding_window_view(np.pad(peaks, (0, _STEADY + 2)), 3).max(axis=1)
     first, *later = (ahead[shift:][: len(peaks)] for shift in (0, 4, 7, 10))
     fades = np.all(np.array(later) < 0.9 * np.array([first, *later[:-1]]), axis=0)
@@ -119,7 +117,7 @@ def _ringing(peaks: PerHop) -> Mask:
 
 
 def _without_outbursts(anchors: Mask, envelope: PerHop) -> Mask:
-    """A cough or a squeak has a pitch too. If loud, it would make the speech look like silence."""
+    """Drops loud coughs and squeaks, whose level would make speech look like silence."""
     kept, usual = anchors.copy(), np.median(envelope[anchors])
     for run in _runs(_bridged(anchors, _PAUSE)):
         if run.stop - run.start <= _OUTBURST and np.median(envelope[run][anchors[run]]) > 5 * usual:
@@ -128,7 +126,7 @@ def _without_outbursts(anchors: Mask, envelope: PerHop) -> Mask:
 
 
 def _around(anchors: Mask, envelope: PerHop, ceiling: float) -> Mask:
-    """The anchors that are loud enough, and the short sounds that adjoin them."""
+    """Marks the anchors that are loud enough, and the short sounds that adjoin them."""
     sound = _bridged(envelope > _QUIET * np.quantile(envelope[anchors], 0.95), _CLOSURE)
     for run in _runs(sound & ~anchors):
         sound[run] = run.stop - run.start <= _CONSONANTS and envelope[run].max() <= ceiling
@@ -163,5 +161,5 @@ def _lasting(mask: Mask, hops: int) -> Mask:
 
 
 def _bridged(mask: Mask, hops: int) -> Mask:
-    """With the gaps of under `hops` filled."""
+    """Fills the gaps of under `hops`."""
     return ~_lasting(~np.pad(mask, hops), hops)[hops:-hops]

@@ -35,7 +35,10 @@ class DecoderProcesses:
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def call[T](self, function: Callable[..., T], audio: object, *rest: Any) -> T:
-        """A crash is blamed on `audio`. Any other death is not, so no sound file is skipped."""
+        """Calls `function(audio, *rest)` in this thread's process.
+
+        A crash is blamed on `audio`. Any other death is not, so that no intact file is skipped.
+        """
         self._first_call = self._first_call or time.monotonic()
         if time.monotonic() - self._first_call < START_SECONDS:
             return function(audio, *rest)
@@ -56,6 +59,7 @@ class DecoderProcesses:
         return result
 
     def close(self) -> None:
+        """Ends the processes."""
         for process in self._processes:
             with contextlib.suppress(BrokenPipeError), process:
                 process.kill()

@@ -1,17 +1,14 @@
-"""`unistream encode`, `unistream decode` and `unistream convert`"""
+"""The commands `unistream encode`, `unistream decode` and `unistream convert`."""
 
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tyro.conf import Positional
 
 from unistream_jax.cli.output import refuse_overwriting, write_pieces
 from unistream_jax.errors import UserError
-
-if TYPE_CHECKING:
-    from unistream_jax.cyclecodec.session import Codec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +16,10 @@ class _CodecCommand:
     model: str
     """A CycleCodec model folder."""
 
-    def codec(self) -> "Codec":
-        from unistream_jax.cyclecodec.session import Codec
-        from unistream_jax.systems import load_as
+    def codec(self) -> Any:
+        from unistream_jax.serving.model import CodecModel
 
-        return load_as(self.model, Codec)
+        return CodecModel.load(self.model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +27,7 @@ class Encode(_CodecCommand):
     """Turn audio into a code file: 600 bits a second, and a speaker vector."""
 
     source: Positional[Path]
+    """An audio or video file."""
     out: Path
     """A code file, such as a.codes. A dash writes it to standard output."""
 
@@ -53,6 +50,7 @@ class Decode(_CodecCommand):
     """Turn a code file into audio."""
 
     source: Positional[Path]
+    """A code file, as `unistream encode` writes it."""
     out: Path
     """A .wav, .flac, .mp3 or .ogg file. A dash writes 16-bit 24 kHz PCM to standard output."""
     voice: Path | None = None
@@ -70,9 +68,10 @@ class Decode(_CodecCommand):
 
 @dataclass(frozen=True, kw_only=True)
 class Convert(_CodecCommand):
-    """Say a recording again in another voice."""
+    """Convert a recording to another speaker's voice."""
 
     source: Positional[Path]
+    """The recording whose words and timing are kept."""
     voice: Path
     """A recording of the voice to imitate."""
     out: Path
@@ -81,4 +80,9 @@ class Convert(_CodecCommand):
     def run(self) -> None:
         refuse_overwriting(self.out, self.source, self.voice, self.model)
         codec = self.codec()
-        write_pieces(self.out, lambda: codec.decode_pieces(codec.revoiced(self.source, self.voice)))
+
+        def pieces() -> Any:
+            speaker = codec.speaker(self.voice)  # So that a bad voice is refused at once.
+            return codec.decode_pieces(codec.encode(self.source).with_speaker(speaker))
+
+        write_pieces(self.out, pieces)

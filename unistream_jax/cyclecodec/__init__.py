@@ -1,4 +1,7 @@
-"""CycleCodec. `__init__.pyi` lists its public names, which are imported on first use."""
+"""CycleCodec, a 600 bit/s codec that separates content from speaker.
+
+`__init__.pyi` lists its public names, which are imported on first use.
+"""
 
 import lazy_loader
 

@@ -8,7 +8,12 @@ from unistream_jax.speech.vocoder import VocoderConfig
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A whole codec. One that works on log-mel frames may have a vocoder."""
+    """The parts of a whole codec.
+
+    Attributes:
+        cyclecodec: The encoder, the quantizer, the speaker aggregator and the decoder.
+        vocoder: For a codec on log-mel frames, a vocoder in place of phase reconstruction.
+    """
 
     cyclecodec: CodecConfig
     vocoder: VocoderConfig | None = None

@@ -1,18 +1,17 @@
 """The codec: encoder, quantizer, speaker aggregator and decoder."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from unistream_jax.audio.mel import HOP, MEL_BINS
-from unistream_jax.cyclecodec.networks import MelNetworks, WaveformNetworks
+from unistream_jax.audio.mel import HOP, MEL_BINS, Speech
+from unistream_jax.cyclecodec.networks import Analysis, MelNetworks, WaveformNetworks
 from unistream_jax.layers.aggregator import Aggregator, AggregatorConfig
-from unistream_jax.layers.causal_conv import Present
+from unistream_jax.layers.causal_conv import FrameMask
 from unistream_jax.layers.network import Network
 from unistream_jax.layers.quantizers import VectorQuantizer
-from unistream_jax.losses.gan import Speech
 from unistream_jax.registry import register_part
 from unistream_jax.schema import require_positive, require_range
 
@@ -20,13 +19,21 @@ from unistream_jax.schema import require_positive, require_range
 @register_part("cyclecodec/model")
 @dataclass(frozen=True)
 class CodecConfig:
-    """The defaults are the paper's."""
+    """The sizes of a codec. The defaults are the paper's.
+
+    Attributes:
+        networks: The encoder and the decoder, which work on waveforms or on log-mel frames.
+        codes: The size of the codebook. 256 codes at 75 frames a second make 600 bit/s.
+        code_width: The size of each code's vector.
+        aggregator: The network that pools frames into a speaker vector.
+        crop_frames: The length of a training crop. A clip's speaker vector is a mean over such.
+    """
 
     networks: WaveformNetworks | MelNetworks = WaveformNetworks()
     codes: int = 256
     code_width: int = 512
     aggregator: AggregatorConfig = AggregatorConfig()
-    crop_frames: int = 50  # Training sees crops this long; a speaker vector is a mean over such.
+    crop_frames: int = 50
 
     def __post_init__(self) -> None:
         require_positive(self, "code_width")
@@ -35,24 +42,21 @@ class CodecConfig:
 
     @property
     def on_mel(self) -> bool:
+        """Whether it works on log-mel frames."""
         return isinstance(self.networks, MelNetworks)
 
     @property
     def frame_values(self) -> int:
+        """The number of samples or mel bins in a frame."""
         return MEL_BINS if self.on_mel else HOP
 
     def init_params(self, key: PRNGKeyArray) -> PyTree:
+        """Returns fresh weights."""
         return CycleCodec(self).init(key, jnp.zeros((1, 1, self.frame_values)))["params"]
 
 
-class Analysis(NamedTuple):
-    content: Float[Array, "batch frames code"]  # Before quantization.
-    tapped: Float[Array, "batch frames tapped"]  # For the aggregator.
-    present: Bool[Array, "batch frames"]
-
-
 class CycleCodec(Network):
-    """Use it bound, as in `CycleCodec(config).with_params(params).analyse(speech)`."""
+    """The network, which is used bound: `CycleCodec(config).with_params(params).analyse(x)`."""
 
     config: CodecConfig
     dtype: Any = jnp.float32
@@ -69,18 +73,18 @@ class CycleCodec(Network):
         return self.decode(self.quantizer(analysis.content).vectors, self.speaker(analysis))
 
     def analyse(self, speech: Speech) -> Analysis:
-        """A frame of zeros counts as absent, so padding changes no other frame's result."""
-        present = jnp.any(speech != 0, axis=-1)
-        content, tapped = self.encoder(speech.astype(self.dtype), present)
-        return Analysis(content.astype(jnp.float32), tapped, present)
+        """Runs the encoder. Frames of zeros are padding, and change no other frame's result."""
+        return self.encoder(speech.astype(self.dtype), jnp.any(speech != 0, axis=-1))
 
     def speaker(self, analysis: Analysis) -> Float[Array, "batch speaker"]:
-        return self.aggregator(analysis.tapped, analysis.present)
+        """Returns each row's speaker vector."""
+        return self.aggregator(analysis.speaker_features, analysis.mask)
 
     def decode(
         self,
         vectors: Float[Array, "batch frames code"],
         speaker: Float[Array, "batch speaker"],
-        present: Present = None,
+        mask: FrameMask = None,
     ) -> Speech:
-        return self.decoder(vectors.astype(self.dtype), speaker, present)
+        """Returns the speech for these code vectors, in this speaker's voice."""
+        return self.decoder(vectors.astype(self.dtype), speaker, mask)[0]

@@ -1,7 +1,7 @@
 """CycleCodec's encoders and decoders, over waveforms or over log-mel frames."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -10,43 +10,52 @@ from jaxtyping import Array, Bool, Float
 from unistream_jax.audio import phase
 from unistream_jax.audio.harmonics import comb, find_pitch, smoothing
 from unistream_jax.audio.loudness import SPEECH_LEVEL
-from unistream_jax.audio.mel import MEL_BINS, TYPICAL_LOG_MEL
-from unistream_jax.layers.causal_conv import ConvBlock, Present
+from unistream_jax.audio.mel import MEL_BINS, TYPICAL_LOG_MEL, Speech
+from unistream_jax.layers import hifigan
+from unistream_jax.layers.causal_conv import ConvBlock, FrameMask
 from unistream_jax.layers.dense import Linear
-from unistream_jax.layers.hifigan import (
-    SLOPE,
-    ResidualBlock,
-    WaveformDecoder,
-    WaveformShape,
-    resampling_taps,
-)
+from unistream_jax.layers.hifigan import SLOPE, HiddenStates, WaveformShape
 from unistream_jax.layers.norm import LocalGroupNorm, local_mean, rms_normalize
 from unistream_jax.layers.normed_conv import Conv
 from unistream_jax.schema import require_positive
 
-_NORM_REACH = 25  # Frames to each side, which makes a window as long as a training crop.
-_TAPPED_STAGE = 1
+_NORM_RADIUS = 25  # Frames to each side, which makes a window as long as a training crop.
+_SPEAKER_STAGE = 1  # The waveform encoder's stage whose output the speaker aggregator reads.
+_TAPS, _DILATIONS, _MEAN_RADIUS = 5, (1, 2, 1, 3), 64  # These are the log-mel networks'.
+
+
+class Analysis(NamedTuple):
+    """An encoder's result."""
+
+    content: Float[Array, "batch frames code"]  # Before quantization.
+    speaker_features: Float[Array, "batch frames features"]  # The aggregator's input.
+    mask: Bool[Array, "batch frames"]  # False for padding.
+    hidden_states: HiddenStates
 
 
 @dataclass(frozen=True)
 class WaveformNetworks(WaveformShape):
+    """TiCodec's encoder and HiFi-GAN decoder, with the sizes that `WaveformShape` describes."""
+
     kind: Literal["waveform"] = "waveform"
 
     @property
     def context(self) -> int:
-        """No frame's result depends on a frame further away than this."""
-        norms = len(self.strides) * len(self.block_taps) * _NORM_REACH
+        """The receptive field to each side, in frames."""
+        norms = len(self.strides) * len(self.block_taps) * _NORM_RADIUS
         blocks, steps_per_frame = 0, 1
         for stride in (*self.strides, 1):
-            blocks += -(-(self.block_reach + 3) // steps_per_frame) + 1
+            blocks += -(-(self.block_radius + 3) // steps_per_frame) + 1
             steps_per_frame *= stride
         return norms + blocks
 
     def encoder(self, code_width: int) -> nn.Module:
+        """Returns the encoder."""
         return _WaveformEncoder(self, code_width)
 
     def decoder(self) -> nn.Module:
-        return WaveformDecoder(self)
+        """Returns the decoder."""
+        return hifigan.WaveformDecoder(self)
 
 
 class _WaveformEncoder(nn.Module):
@@ -54,32 +63,36 @@ class _WaveformEncoder(nn.Module):
     code_width: int
 
     @nn.compact
-    def __call__(
-        self, speech: Float[Array, "batch frames hop"], present: Bool[Array, "batch frames"]
-    ) -> tuple[Float[Array, "batch frames code"], Float[Array, "batch frames tapped"]]:
-        shape = self.shape
+    def __call__(self, speech: Speech, mask: Bool[Array, "batch frames"]) -> Analysis:
+        shape, states = self.shape, []
         stem = Conv(shape.width >> len(shape.strides), 7, gain=1 / SPEECH_LEVEL, name="stem")
-        x = stem(speech.reshape(len(speech), -1, 1), present)
+        x = stem(speech.reshape(len(speech), -1, 1), mask)
         for stage, stride in enumerate(reversed(shape.strides)):
-            downsample = Conv(2 * x.shape[-1], resampling_taps(stride), stride)
-            x = downsample(nn.leaky_relu(x, SLOPE), present)
+            downsample = Conv(2 * x.shape[-1], hifigan.resampling_taps(stride), stride)
+            x = downsample(nn.leaky_relu(x, SLOPE), mask)
             total = jnp.zeros_like(x)
             for taps in reversed(shape.block_taps):
-                total += ResidualBlock(taps, shape.dilations)(x, present)
-                total = LocalGroupNorm(_NORM_REACH)(total, present)
-            x = total / len(shape.block_taps)
-            if stage == _TAPPED_STAGE:
-                tapped = x.reshape(*present.shape, -1, x.shape[-1]).mean(axis=2)
-        return Conv(self.code_width, 3, name="head")(nn.leaky_relu(x, 0.01), present), tapped
-
-
-_TAPS = 5
-_DILATIONS = (1, 2, 1, 3)
-_MEAN_REACH = 64
+                total += hifigan.ResidualBlock(taps, shape.dilations)(x, mask)
+                total = LocalGroupNorm(_NORM_RADIUS)(total, mask)
+            states.append(x := total / len(shape.block_taps))
+            if stage == _SPEAKER_STAGE:
+                features = x.reshape(*mask.shape, -1, x.shape[-1]).mean(axis=2)
+        content = Conv(self.code_width, 3, name="head")(nn.leaky_relu(x, 0.01), mask)
+        return Analysis(content.astype(jnp.float32), features, mask, states)
 
 
 @dataclass(frozen=True)
 class MelNetworks:
+    """A small encoder and decoder over log-mel frames, which train on a laptop.
+
+    Attributes:
+        encoder_width: The encoder's channels.
+        encoder_blocks: The number of its convolution blocks.
+        decoder_width: The decoder's channels.
+        decoder_blocks: The number of its convolution blocks.
+        phase_rounds: The Griffin-Lim iterations that make audio where there is no vocoder.
+    """
+
     kind: Literal["mel"] = "mel"
     encoder_width: int = 128
     encoder_blocks: int = 3
@@ -93,15 +106,17 @@ class MelNetworks:
 
     @property
     def context(self) -> int:
-        """No frame's result depends on a frame further away than this."""
+        """The receptive field to each side, in frames."""
         blocks = max(self.encoder_blocks, self.decoder_blocks)
-        return _MEAN_REACH + blocks * (_TAPS // 2) * max(_DILATIONS)
+        return _MEAN_RADIUS + blocks * (_TAPS // 2) * max(_DILATIONS)
 
     def encoder(self, code_width: int) -> nn.Module:
+        """Returns the encoder."""
         return _MelEncoder(self, code_width)
 
     def decoder(self) -> nn.Module:
-        return _Decoder(self)
+        """Returns the decoder."""
+        return _MelDecoder(self)
 
 
 def _block(index: int) -> ConvBlock:
@@ -113,31 +128,30 @@ class _MelEncoder(nn.Module):
     code_width: int
 
     @nn.compact
-    def __call__(
-        self, log_mel: Float[Array, "batch frames bins"], present: Bool[Array, "batch frames"]
-    ) -> tuple[Float[Array, "batch frames code"], Float[Array, "batch frames tapped"]]:
-        width, dtype = self.config.encoder_width, log_mel.dtype
+    def __call__(self, log_mel: Speech, mask: Bool[Array, "batch frames"]) -> Analysis:
+        width, dtype, states = self.config.encoder_width, log_mel.dtype, []
         log_mel = log_mel.astype(jnp.float32)
-        envelope, (pitch, clarity) = log_mel @ smoothing(), find_pitch(log_mel)
-        voice = jnp.concatenate([log_mel - TYPICAL_LOG_MEL, 8 * clarity * pitch, 4 * clarity], -1)
-        tapped = nn.relu(Linear(width, bias=True, name="tap")(voice.astype(dtype)))
+        envelope, (pitch, voicing) = log_mel @ smoothing(), find_pitch(log_mel)
+        voice = jnp.concatenate([log_mel - TYPICAL_LOG_MEL, 8 * voicing * pitch, 4 * voicing], -1)
+        features = nn.relu(Linear(width, bias=True, name="tap")(voice.astype(dtype)))
 
-        def less_its_mean(x: Array, weights: Array) -> Array:
-            sums = local_mean(jnp.concatenate([weights, weights * x], -1), present, _MEAN_REACH)
+        def centred(x: Array, weights: Array) -> Array:
+            sums = local_mean(jnp.concatenate([weights, weights * x], -1), mask, _MEAN_RADIUS)
             return x - sums[..., 1:] / (sums[..., :1] + 1e-3)
 
-        # The mean spectrum and the mean pitch are the voice's, so the codes are not shown them.
+        # The mean spectrum and the mean pitch describe the speaker, so they are subtracted.
         level = log_mel.mean(axis=-1, keepdims=True)
-        shape = less_its_mean(envelope, level**2)
-        melody = clarity * jnp.tanh(2 * less_its_mean(pitch, clarity))
-        x = jnp.concatenate([2 * shape, 8 * melody, 2 * clarity, 8 * (level - 1)], axis=-1)
+        shape = centred(envelope, level**2)
+        intonation = voicing * jnp.tanh(2 * centred(pitch, voicing))
+        x = jnp.concatenate([2 * shape, 8 * intonation, 2 * voicing, 8 * (level - 1)], axis=-1)
         x = Linear(width, bias=True, name="stem")(x.astype(dtype))
         for index in range(self.config.encoder_blocks):
-            x = _block(index)(x, present)
-        return rms_normalize(Linear(self.code_width, bias=True, name="head")(x), 1e-5), tapped
+            states.append(x := _block(index)(x, mask))
+        content = rms_normalize(Linear(self.code_width, bias=True, name="head")(x), 1e-5)
+        return Analysis(content.astype(jnp.float32), features, mask, states)
 
 
-class _Decoder(nn.Module):
+class _MelDecoder(nn.Module):
     config: MelNetworks
 
     @nn.compact
@@ -145,21 +159,18 @@ class _Decoder(nn.Module):
         self,
         x: Float[Array, "batch frames code"],
         speaker: Float[Array, "batch speaker"],
-        present: Present = None,
-    ) -> Float[Array, "batch frames bins"]:
-        width, blocks = self.config.decoder_width, self.config.decoder_blocks
+        mask: FrameMask = None,
+    ) -> tuple[Speech, HiddenStates]:
+        width, blocks, states = self.config.decoder_width, self.config.decoder_blocks, []
         voice = rms_normalize(speaker, 1e-5).astype(x.dtype)[:, None]
-        parts = jnp.split(
-            Linear(2 * blocks * width, zero=True, name="speaker")(voice), 2 * blocks, -1
-        )
+        film = Linear(2 * blocks * width, zero=True, name="speaker")(voice)
+        parts = jnp.split(film, 2 * blocks, -1)
         x = Linear(width, bias=True, name="stem")(x)
-        for index in range(blocks):
-            x = _block(index)(x * (1 + 0.3 * parts[2 * index]) + parts[2 * index + 1], present)
-        # An envelope, and harmonics of some depth at some pitch: a plain output would blur them.
-        size = 2 * MEL_BINS + 2
-        y = Linear(size, zero=True, name="head")(x) + Linear(size, True, True, name="spectrum")(
-            voice
-        )
+        for index, (scale, shift) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+            states.append(x := _block(index)(x * (1 + 0.3 * scale) + shift, mask))
+        # It predicts an envelope, a pitch and its harmonics' depth, which plain frames would blur.
+        y = Linear(2 * MEL_BINS + 2, zero=True, name="head")(x)
+        y += Linear(y.shape[-1], bias=True, zero=True, name="spectrum")(voice)
         pitch, spread, envelope, depth = jnp.split(y.astype(jnp.float32), [1, 2, 2 + MEL_BINS], -1)
         harmonics = comb(0.2 * pitch, 0.02 + 0.4 * nn.sigmoid(0.5 * spread))
-        return TYPICAL_LOG_MEL + 0.25 * envelope + (0.6 + 0.2 * depth) * harmonics
+        return TYPICAL_LOG_MEL + 0.25 * envelope + (0.6 + 0.2 * depth) * harmonics, states

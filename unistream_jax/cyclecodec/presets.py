@@ -1,12 +1,13 @@
 """The paper's codec, and one that trains on a laptop."""
 
+from unistream_jax.cyclecodec import paper
 from unistream_jax.cyclecodec.model import CodecConfig
 from unistream_jax.cyclecodec.networks import MelNetworks
 from unistream_jax.layers.aggregator import AggregatorConfig
 from unistream_jax.layers.transformer import TransformerConfig
 
 PRESETS = {
-    "paper": CodecConfig(),
+    "paper": paper.MODEL,
     "small": CodecConfig(
         MelNetworks(),
         code_width=16,
@@ -14,3 +15,4 @@ PRESETS = {
         crop_frames=96,
     ),
 }
+"""The sizes `paper`, on waveforms, and `small`, on log-mel frames."""

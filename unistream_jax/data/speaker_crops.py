@@ -1,9 +1,7 @@
 """Short random crops of speech, drawn in pairs by speaker."""
 
-import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,24 +9,22 @@ from jaxtyping import Float, Int
 from unistream_jax.audio.loudness import speech_gain, speech_level
 from unistream_jax.audio.mel import HOP, MEL_BINS, MEL_RATE, compress, mel_magnitudes
 from unistream_jax.audio.timebase import Samples
-from unistream_jax.cyclecodec.batches import SpeakerPerturbation
 from unistream_jax.data import costs
 from unistream_jax.data.index import SpeakerIndex
 from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
 from unistream_jax.locations import is_remote
-from unistream_jax.losses.work import Work
 
 if TYPE_CHECKING:  # Models import this module, and run without the record libraries.
     from unistream_jax.data.shards import Split
 
-
+Frames = Float[np.ndarray, "frames values"]
 _CACHED_BYTES = 1 << 30
 _SMALLEST_SHARE = 0.1  # A cache of less of the split than this would seldom be hit.
 
 
 class Clips:
-    """Keeps the first 1 GB of what `frames` makes of a column's records, at `values` a frame.
+    """Reads a column's records as `frames` of `values` numbers each, and caches the first 1 GB.
 
     Utterances are drawn at random, so nothing would be gained by replacing them.
     """
@@ -45,7 +41,7 @@ class Clips:
         return vars(self) | {"_kept": {}}
 
     def reader(self, likely: Iterable[int]) -> Callable[[int], np.ndarray]:
-        """Gives any utterance's frames. From a bucket, the likely ones are fetched side by side."""
+        """Returns a reader of any utterance. From a bucket, `likely` ones come in parallel."""
         split = self._split
         if is_remote(split.folder):
             missing = {index for index in likely if index not in self._kept}
@@ -61,43 +57,29 @@ class Clips:
         return read
 
 
-Frames = Float[np.ndarray, "frames values"]
-
-
-class SpeakerCrops(NamedTuple):
-    """A frame holds 320 samples or 80 log-mel bins. Frames of zeros pad a short utterance."""
-
-    speech: Float[Any, "rows frames values"]
-    other_crop: Float[Any, "rows frames values"]  # Of the same utterance; it may overlap.
-    speakers: Int[Any, " rows"]
-    disguised: Float[Any, "rows frames values"] | None = None  # `speech` in another voice.
-
-    def work(self) -> Work:
-        return Work(math.prod(self.speech.shape[:2]) / MEL_RATE)
-
-
 def codec_frames(
     samples: Float[Any, "*batch samples"], on_mel: bool
 ) -> Float[Any, "*batch frames values"]:
-    """The first and last hop of `samples` are only context. Takes NumPy or JAX arrays."""
+    """Returns log-mel frames or hops, in NumPy or JAX. The first and last hop are only context."""
     if on_mel:
         return compress(mel_magnitudes(samples))
     return samples[..., HOP:-HOP].reshape(*samples.shape[:-1], -1, HOP)
 
 
 def levelled(samples: Samples) -> Samples:
-    """A whole clip at the standard level, padded to whole hops, and by one more at each end."""
+    """Returns a clip at the standard level, padded to whole hops and by one more at each end."""
     padded = np.zeros(len(samples) + -len(samples) % HOP + 2 * HOP, samples.dtype)
     np.multiply(samples, speech_gain(speech_level([samples])), out=padded[HOP:][: len(samples)])
     return padded
 
 
 def clip_frames(samples: Samples, on_mel: bool) -> Frames:
+    """Returns a whole clip's frames, at the standard level."""
     return codec_frames(levelled(samples), on_mel)
 
 
 def random_crop(clip: np.ndarray, frames: int, rng: np.random.Generator) -> np.ndarray:
-    """Now and then it overhangs an end, so that a model also learns what padding looks like."""
+    """Returns a crop, which sometimes overhangs an end so that a model also sees padding."""
     overhang = frames // 8
     start = int(rng.integers(-overhang, max(len(clip) - frames, 0) + overhang + 1))
     start = min(start, len(clip) - 1)
@@ -121,7 +103,7 @@ class SpeakerPairs:
     def draw(
         self, rows: int, key: tuple[int, ...]
     ) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
-        """Each row's speaker and utterance. Speakers repeat only when all have had a turn."""
+        """Returns each row's speaker and utterance. Speakers repeat only when all are drawn."""
         rng, count = np.random.default_rng(key), min(rows // 2, len(self.utterances))
         # This is `choice`'s own first try, without its pass over all speakers.
         speakers = self._bounds.searchsorted(rng.random(count), "right")
@@ -134,19 +116,13 @@ class SpeakerPairs:
         return speakers.repeat(2).astype(np.int32), np.concatenate(pairs)
 
 
-@dataclass
 class SpeakerSampler:
-    split: "Split"
-    frames: int
-    on_mel: bool
-    disguise: SpeakerPerturbation | None = None
-    new_voices: SpeakerPerturbation | None = (
-        None  # Changes all of a speaker's crops in a batch alike.
-    )
+    """Draws crops of `frames` frames. A row is the same on whichever host reads it."""
 
-    def __post_init__(self) -> None:
-        self.pairs = SpeakerPairs(self.split, self.split.speakers)
-        self._clips = Clips(self.split, "audio", self._frames, MEL_BINS if self.on_mel else HOP)
+    def __init__(self, split: "Split", frames: int, on_mel: bool) -> None:
+        self.split, self.frames, self.on_mel = split, frames, on_mel
+        self.pairs = SpeakerPairs(split, split.speakers)
+        self._clips = Clips(split, "audio", self._frames, MEL_BINS if on_mel else HOP)
 
     def _frames(self, record: bytes) -> Frames:
         from unistream_jax.audio.files import decode_flac  # Late: models run without soundfile.
@@ -155,21 +131,19 @@ class SpeakerSampler:
 
     @staticmethod
     def seconds(rows: int, on_mel: bool) -> float:
-        """The CPU time for a batch. A crop's level is its whole utterance's, so all is decoded."""
+        """Returns a batch's CPU time. Whole utterances are decoded, since they set the level."""
         return rows * costs.UTTERANCE_SECONDS * (costs.AUDIO_SECOND + on_mel * costs.MEL_SECOND)
 
-    def batch(self, rows: int, key: tuple[int, ...], share: Share = Share()) -> SpeakerCrops:
-        """A row is the same on whichever host reads it."""
+    def utterances(
+        self, rows: int, key: tuple[int, ...], share: Share
+    ) -> Iterator[tuple[np.int32, Frames, np.random.Generator]]:
+        """Yields the speaker, the whole utterance and the generator of each row in the share."""
         held, (speakers, utterances) = share.of(rows), self.pairs.draw(rows, key)
-        clips = self._clips.reader(utterances[held].tolist())
+        read = self._clips.reader(utterances[held].tolist())
+        for row in held:
+            yield speakers[row], read(int(utterances[row])), np.random.default_rng([*key, 1, row])
 
-        def row(index: int) -> list[Frames]:
-            rng, clip = np.random.default_rng([*key, 1, index]), clips(int(utterances[index]))
-            crops = [random_crop(clip, self.frames, rng) for _ in range(2)]
-            if self.new_voices:
-                voice = [*key, 2, speakers[index]]
-                crops = [self.new_voices(crop, np.random.default_rng(voice)) for crop in crops]
-            return [*crops, self.disguise(crops[0], rng)] if self.disguise else crops
-
-        speech, other, *disguised = map(np.stack, zip(*map(row, held), strict=True))
-        return SpeakerCrops(speech, other, speakers[held], *disguised)
+    def batch(self, rows: int, key: tuple[int, ...], share: Share = Share()) -> Any:
+        """Returns one crop for each row, as `[rows, frames, values]`."""
+        drawn = self.utterances(rows, key, share)
+        return np.stack([random_crop(clip, self.frames, rng) for _, clip, rng in drawn])

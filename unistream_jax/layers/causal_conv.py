@@ -13,8 +13,8 @@ from unistream_jax.layers.network import parameter
 from unistream_jax.layers.norm import RMSNorm
 
 STREAM = "stream"
-# For layers that look both ways: the frames that are no padding. None means all.
-Present = Bool[Array, "batch frames"] | None
+# It tells non-causal layers which frames are not padding. None means all.
+FrameMask = Bool[Array, "batch frames"] | None
 
 
 def apply_streaming(
@@ -27,7 +27,7 @@ def apply_streaming(
 
 
 def empty_state(module: nn.Module, method: str | Callable, params: PyTree, *inputs: Any) -> PyTree:
-    """The state `{}` with its arrays filled in, so that the first call is like any other."""
+    """Returns the state `{}` with its arrays filled in, so that the step compiles only once."""
     shapes = jax.eval_shape(
         lambda *args: apply_streaming(module, method, args[0], {}, *args[1:])[1], params, *inputs
     )
@@ -35,7 +35,7 @@ def empty_state(module: nn.Module, method: str | Callable, params: PyTree, *inpu
 
 
 class WithPast(nn.Module):
-    """Puts the stream's previous `steps` inputs in front of these; zeros at its start."""
+    """Puts the stream's previous `steps` inputs in front of these, or zeros at its start."""
 
     steps: int
 
@@ -50,13 +50,13 @@ class WithPast(nn.Module):
 
 
 def with_context(
-    x: Float[Array, "batch time width"], span: int, causal: bool, present: Present = None
+    x: Float[Array, "batch time width"], span: int, causal: bool, mask: FrameMask = None
 ) -> Float[Array, "batch longer width"]:
-    """`span` more steps: the stream's past, or else zeros on both sides and in absent frames."""
+    """Adds `span` steps: the stream's past, or else zeros on both sides and in masked frames."""
     if causal:
         return WithPast(span)(x)
-    if present is not None:
-        x = jnp.where(jnp.repeat(present, x.shape[1] // present.shape[1], axis=1)[..., None], x, 0)
+    if mask is not None:
+        x = jnp.where(jnp.repeat(mask, x.shape[1] // mask.shape[1], axis=1)[..., None], x, 0)
     return jnp.pad(x, ((0, 0), (span // 2, span - span // 2), (0, 0)))
 
 
@@ -90,7 +90,7 @@ class TransposedConv(nn.Module):
 
 
 class DepthwiseConv(nn.Module):
-    """A sum of shifted products: on CPU, many times faster than `lax.conv` with its gradient."""
+    """A depthwise convolution as a sum of shifted products, which beats `lax.conv` on a CPU."""
 
     taps: int
     dilation: int = 1
@@ -98,19 +98,19 @@ class DepthwiseConv(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time width"], present: Present = None
+        self, x: Float[Array, "batch time width"], mask: FrameMask = None
     ) -> Float[Array, "batch time width"]:
         _, steps, width = x.shape
         start = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
         weights = parameter(self, "taps", start, (self.taps, width)).astype(x.dtype)
         bias = parameter(self, "bias", nn.initializers.zeros, (width,)).astype(x.dtype)
-        joined = with_context(x, (self.taps - 1) * self.dilation, self.causal, present)
+        joined = with_context(x, (self.taps - 1) * self.dilation, self.causal, mask)
         shifted = (joined[:, i * self.dilation :][:, :steps] for i in range(self.taps))
         return sum((each * weights[i] for i, each in enumerate(shifted)), bias)
 
 
 class ConvBlock(nn.Module):
-    """A depthwise convolution over time, then a feed-forward layer; both residual."""
+    """A residual block of a depthwise convolution over time and an MLP."""
 
     taps: int
     expansion: int = 2
@@ -119,9 +119,9 @@ class ConvBlock(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time width"], present: Present = None
+        self, x: Float[Array, "batch time width"], mask: FrameMask = None
     ) -> Float[Array, "batch time width"]:
         width = x.shape[-1]
-        mixed = DepthwiseConv(self.taps, self.dilation, self.causal, name="mixer")(x, present)
+        mixed = DepthwiseConv(self.taps, self.dilation, self.causal, name="mixer")(x, mask)
         hidden = Linear(self.expansion * width, True, name="up_proj")(RMSNorm(1e-5)(mixed))
         return x + Linear(width, True, zero=True, name="down_proj")(nn.relu(hidden))

@@ -1,5 +1,6 @@
 """Period, scale and STFT discriminators for waveforms, and a small one for log-mel frames."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,16 +8,16 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from unistream_jax.audio.mel import HOP, MEL_BINS, TYPICAL_LOG_MEL
-from unistream_jax.audio.stft import stft
+from unistream_jax.audio.mel import HOP, MEL_BINS, TYPICAL_LOG_MEL, stft
 from unistream_jax.errors import UserError
 from unistream_jax.layers.hifigan import SLOPE
 from unistream_jax.layers.normed_conv import Conv, NormedConv, SpectrumConv
 from unistream_jax.layers.sharding import on_own_rows
-from unistream_jax.losses.adversarial import DiscriminatorOutputs
 from unistream_jax.registry import register_part
 from unistream_jax.schema import require_positive
 
+# For each sub-discriminator, every layer's output. The last of them is its scores.
+DiscriminatorOutputs = Sequence[Sequence[Float[Array, "rows ..."]]]
 _PERIOD_LAYERS = (1, 3), (4, 3), (16, 3), (32, 3), (32, 1)  # (width multiple, stride)
 SCALE_LAYERS = (  # (width multiple, taps, stride, groups)
     (4, 15, 1, 1),
@@ -33,7 +34,14 @@ _FULL_WIDTH = 32
 @register_part("discriminators/waveform")
 @dataclass(frozen=True)
 class WaveformDiscriminators:
-    """The defaults are TiCodec's. Every layer's size is a multiple of `width`."""
+    """Multi-period, multi-scale and STFT discriminators. The defaults are TiCodec's.
+
+    Attributes:
+        width: The narrowest layer's channels. Every layer has a multiple of them.
+        periods: The period in samples of each period discriminator.
+        scales: The number of scale discriminators, each at half the sample rate of the one before.
+        windows: The window in samples of each STFT discriminator.
+    """
 
     kind: Literal["waveform"] = "waveform"
     width: int = _FULL_WIDTH
@@ -48,15 +56,23 @@ class WaveformDiscriminators:
             raise UserError("needs a period, a scale or a window")
 
     def module(self) -> nn.Module:
+        """Returns the network."""
         return _Waveform(self)
 
     def init_params(self, key: PRNGKeyArray) -> PyTree:
+        """Returns fresh weights."""
         return self.module().init(key, jnp.zeros((1, 8, HOP)))["params"]
 
 
 @register_part("discriminators/mel")
 @dataclass(frozen=True)
 class MelDiscriminator:
+    """A small convolutional discriminator for log-mel frames.
+
+    Attributes:
+        width: The channels of each layer.
+    """
+
     kind: Literal["mel"] = "mel"
     width: int = 96
 
@@ -64,10 +80,15 @@ class MelDiscriminator:
         require_positive(self, "width")
 
     def module(self) -> nn.Module:
+        """Returns the network."""
         return _Mel(self)
 
     def init_params(self, key: PRNGKeyArray) -> PyTree:
+        """Returns fresh weights."""
         return self.module().init(key, jnp.zeros((1, 8, MEL_BINS)))["params"]
+
+
+Discriminators = WaveformDiscriminators | MelDiscriminator
 
 
 def _outputs(x: Array, layers: list[NormedConv], slope: float = SLOPE) -> list[Array]:
@@ -133,12 +154,12 @@ class _Waveform(nn.Module):
     @nn.compact
     def __call__(self, speech: Float[Array, "rows frames hop"]) -> DiscriminatorOutputs:
         config, width = self.config, self.config.width
-        judges = [
+        discriminators = [
             *(_Period(width, period, name=f"period_{period}") for period in config.periods),
             *(_Scale(width, n, name=f"scale_{n}") for n in range(config.scales)),
             *(_Spectrum(width, window, name=f"stft_{window}") for window in config.windows),
         ]
-        return [judge(speech.reshape(len(speech), -1)) for judge in judges]
+        return [each(speech.reshape(len(speech), -1)) for each in discriminators]
 
 
 class _Mel(nn.Module):
@@ -146,7 +167,7 @@ class _Mel(nn.Module):
 
     @nn.compact
     def __call__(self, log_mel: Float[Array, "rows frames bins"]) -> DiscriminatorOutputs:
-        # Less its neighbours' mean: blur shows in the fine structure, which the level would swamp.
+        # Blur shows in the fine structure, which the level would swamp without this difference.
         detail = log_mel[..., 1:-1] - (log_mel[..., :-2] + log_mel[..., 2:]) / 2
         x = jnp.concatenate([8 * detail, (log_mel[..., ::4] - TYPICAL_LOG_MEL)], axis=-1)
         width = self.config.width

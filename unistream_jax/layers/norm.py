@@ -7,14 +7,18 @@ from jaxtyping import Array, Bool, Float
 
 from unistream_jax.layers.network import parameter
 
+_GROUP_CHANNELS = 16
+
 
 def rms_normalize(x: Float[Array, "*batch width"], eps: float) -> Float[Array, "*batch width"]:
-    """Computed in fp32, whatever the type of `x`."""
+    """Divides by the RMS, which is computed in fp32 whatever the type of `x`."""
     full = x.astype(jnp.float32)
     return (full * jax.lax.rsqrt(jnp.mean(full * full, -1, keepdims=True) + eps)).astype(x.dtype)
 
 
 class RMSNorm(nn.Module):
+    """RMS normalisation with a learned scale."""
+
     eps: float
 
     @nn.compact
@@ -23,33 +27,30 @@ class RMSNorm(nn.Module):
         return rms_normalize(x, self.eps) * scale.astype(x.dtype)
 
 
-_GROUP_CHANNELS = 16
-
-
 def local_mean(
-    x: Float[Array, "batch frames width"], present: Bool[Array, "batch frames"], reach: int
+    x: Float[Array, "batch frames width"], mask: Bool[Array, "batch frames"], radius: int
 ) -> Float[Array, "batch frames width"]:
-    """Over the present frames up to `reach` away, in fp32."""
+    """Returns the mean in fp32 of the unmasked frames up to `radius` away."""
     steps = jnp.arange(x.shape[1])
-    near = (jnp.abs(steps[:, None] - steps) <= reach) & present[:, None]
+    near = (jnp.abs(steps[:, None] - steps) <= radius) & mask[:, None]
     weights = near / jnp.maximum(near.sum(axis=-1, keepdims=True), 1)
     return jnp.matmul(weights, x.astype(jnp.float32), precision="highest")
 
 
 class LocalGroupNorm(nn.Module):
-    """GroupNorm with groups of 16 channels. `time` is a multiple of `frames`."""
+    """GroupNorm over a sliding window and 16 channels. `time` is a multiple of `frames`."""
 
-    reach: int
+    radius: int
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time width"], present: Bool[Array, "batch frames"]
+        self, x: Float[Array, "batch time width"], mask: Bool[Array, "batch frames"]
     ) -> Float[Array, "batch time width"]:
         width = x.shape[-1]
         groups = width // _GROUP_CHANNELS if width % _GROUP_CHANNELS == 0 else 1
-        full = x.astype(jnp.float32).reshape(*present.shape, -1, groups, width // groups)
+        full = x.astype(jnp.float32).reshape(*mask.shape, -1, groups, width // groups)
         mean, square = (
-            local_mean(each.mean(axis=(2, 4)), present, self.reach)[:, :, None, :, None]
+            local_mean(each.mean(axis=(2, 4)), mask, self.radius)[:, :, None, :, None]
             for each in (full, full * full)
         )
         normed = (full - mean) * jax.lax.rsqrt(jnp.maximum(square - mean * mean, 0) + 1e-6)

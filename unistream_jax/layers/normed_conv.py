@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, PyTree
 
-from unistream_jax.layers.causal_conv import Present, with_context
+from unistream_jax.layers.causal_conv import FrameMask, with_context
 from unistream_jax.layers.execution import target_platform
 from unistream_jax.layers.network import parameter
 from unistream_jax.layers.sharding import gathered, on_own_rows, shard_rows
@@ -23,7 +23,7 @@ def convolve(
     stride: int = 1,
     dilation: int = 1,
 ) -> Float[Array, "batch *shorter outputs"]:
-    """Over one or two axes. `stride` is along the last of them, and `dilation` along the first."""
+    """Convolves one or two axes, with `stride` along the last and `dilation` along the first."""
     groups = x.shape[-1] // kernel.shape[-2]
     if target_platform() == "cpu":
         if groups > 1:  # XLA's own grouped gradient is 25 times slower there.
@@ -64,7 +64,7 @@ def _steps_as_outputs(x: Array, kernel: Array, dilation: int) -> Array:
 
 
 def _strides_as_channels(x: Array, kernel: Array, stride: int) -> tuple[Array, Array]:
-    """Operands that give the same result with a stride of 1."""
+    """Returns operands that give the same result with a stride of 1."""
     taps = kernel.shape[-3]
     spans = -(-taps // stride)
     length = ((x.shape[-2] - taps) // stride + spans) * stride
@@ -76,10 +76,10 @@ def _strides_as_channels(x: Array, kernel: Array, stride: int) -> tuple[Array, A
     )
 
 
-def spread(
+def convolve_transposed(
     x: Float[Array, "batch time inputs"], kernel: Float[Array, "taps inputs outputs"], stride: int
 ) -> Float[Array, "batch longer outputs"]:
-    """A transposed convolution, as one product and an overlap-add. It ends on a whole stride."""
+    """Computes one product and an overlap-add. The result ends on a whole stride."""
     taps, _, outputs = kernel.shape
     spans = -(-taps // stride)
     products = x @ kernel.swapaxes(0, 1).reshape(x.shape[-1], -1)
@@ -110,7 +110,7 @@ def _spectral_norm(
 
 
 class NormedConv(nn.Module):
-    """Weight normalisation, which starts each output's weights at the length `gain`.
+    """The base of convolutions with weight norm. Each output's weights start at the norm `gain`.
 
     With `spectral`, the kernel is divided by its largest singular value instead.
     """
@@ -125,6 +125,7 @@ class NormedConv(nn.Module):
     spectral: bool = False
 
     def weights(self, x: Array, *taps: int) -> tuple[Array, Float[Array, " features"]]:
+        """Returns the normalised kernel and the bias, in the type of `x`."""
         shape = (*taps, x.shape[-1] // self.groups, self.features)
         kernel = parameter(
             self, "kernel", nn.initializers.normal(math.prod(shape[:-1]) ** -0.5), shape
@@ -140,15 +141,15 @@ class NormedConv(nn.Module):
 
 
 class Conv(NormedConv):
-    """Gives one output for each `stride` inputs."""
+    """A 1-D convolution, which gives one output for each `stride` inputs."""
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time width"], present: Present = None
+        self, x: Float[Array, "batch time width"], mask: FrameMask = None
     ) -> Float[Array, "batch out features"]:
         kernel, bias = self.weights(x, self.taps)
         span = (self.taps - 1) * self.dilation + 1 - self.stride + -x.shape[1] % self.stride
-        joined = with_context(shard_rows(x), span, self.causal, present)
+        joined = with_context(shard_rows(x), span, self.causal, mask)
         return convolve(joined, kernel, self.stride, self.dilation) + bias
 
 
@@ -157,17 +158,18 @@ class Upsample(NormedConv):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch time width"], present: Present = None
+        self, x: Float[Array, "batch time width"], mask: FrameMask = None
     ) -> Float[Array, "batch out features"]:
         kernel, bias = self.weights(x, self.taps)
         past = -(-self.taps // self.stride) - 1 if self.causal else 0
         first = past * self.stride if self.causal else (self.taps - self.stride) // 2
-        y = spread(with_context(shard_rows(x), past, self.causal, present), kernel, self.stride)
+        joined = with_context(shard_rows(x), past, self.causal, mask)
+        y = convolve_transposed(joined, kernel, self.stride)
         return y[:, first : first + x.shape[1] * self.stride] + bias
 
 
 class SpectrumConv(NormedConv):
-    """Three frames, `dilation` apart, by `taps` frequencies. `stride` is along frequency."""
+    """A 2-D convolution over three frames, `dilation` apart, and `taps` strided frequencies."""
 
     @nn.compact
     def __call__(
@@ -181,7 +183,7 @@ class SpectrumConv(NormedConv):
 
 
 def refreshed_singular_vectors(params: PyTree) -> dict[str, Array]:
-    """One round of power iteration for each spectrally normalised layer, by flat name."""
+    """Returns each spectral norm's vector after one round of power iteration, by flat name."""
     flat, refreshed = flatten_dict(params, sep="/"), {}
     for name in (name for name in flat if name.endswith(SINGULAR)):
         matrix = flat[name.removesuffix(SINGULAR) + "kernel"].reshape(-1, len(flat[name]))

@@ -9,18 +9,20 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 USAGE = "usage"  # No gradient trains it; `restart_dead_codes` does.
 _USAGE_DECAY = 0.98
-_DEAD_USAGE = 0.05  # Of an even share. An unused code gets there in 150 steps.
+_DEAD_USAGE = 0.05  # An unused code falls to this fraction of an even share in 150 steps.
 FSQ_LEVELS = 3
 
 
 class Quantized(NamedTuple):
+    """A vector quantizer's result."""
+
     vectors: Float[Array, "*batch width"]  # The codes' values, with the input's gradient.
     codes: Int[Array, "*batch"]
     chosen: Float[Array, "*batch width"]  # The codes' values, with the codebook's gradient.
 
 
 class VectorQuantizer(nn.Module):
-    """Every code starts dead, so the first restart fills the codebook from the data."""
+    """A learned codebook. Every code starts dead, so the first restart fills it from the data."""
 
     size: int
     width: int
@@ -31,16 +33,20 @@ class VectorQuantizer(nn.Module):
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Quantized:
         x = x.astype(jnp.float32)
-        nearness = jnp.matmul(x, self.codebook.T, precision="highest")
-        codes = jnp.argmax(nearness - 0.5 * jnp.sum(self.codebook**2, axis=-1), axis=-1)
-        chosen = self.codebook[codes]
-        return Quantized(
-            jax.lax.stop_gradient(chosen) + (x - jax.lax.stop_gradient(x)), codes, chosen
-        )
+        products = jnp.matmul(x, self.codebook.T, precision="highest")
+        codes = jnp.argmax(products - 0.5 * jnp.sum(self.codebook**2, axis=-1), axis=-1)
+        chosen, fixed = self.codebook[codes], jax.lax.stop_gradient
+        return Quantized(fixed(chosen) + (x - fixed(x)), codes, chosen)
 
 
 def code_shares(codes: Int[Array, "*batch"], size: int) -> Float[Array, " size"]:
+    """Returns each code's relative frequency."""
     return jnp.bincount(codes.ravel(), length=size) / codes.size
+
+
+def perplexity(shares: Float[Array, " size"]) -> Float[Array, ""]:
+    """Returns the number of equally frequent codes that would have the same entropy."""
+    return jnp.exp(jax.scipy.special.entr(shares).sum())
 
 
 def restart_dead_codes(
@@ -49,7 +55,7 @@ def restart_dead_codes(
     codes: Int[Array, "*batch"],
     key: PRNGKeyArray,
 ) -> dict[str, Array]:
-    """A quantizer's parameters, with each code that has fallen out of use moved onto an input."""
+    """Returns a quantizer's parameters, with each code that is out of use moved onto an input."""
     size, usage = len(quantizer[USAGE]), quantizer[USAGE]
     inputs, dead = inputs.reshape(codes.size, -1).astype(jnp.float32), usage < _DEAD_USAGE
     drawn = jax.random.choice(key, inputs, (size,), replace=codes.size < size)
@@ -68,7 +74,3 @@ def finite_scalar_quantize(
     rounded = jnp.round(bounded)
     codes = jnp.sum((rounded.astype(jnp.int32) + 1) * FSQ_LEVELS ** jnp.arange(x.shape[-1]), -1)
     return rounded + (bounded - jax.lax.stop_gradient(bounded)), codes
-
-
-def perplexity(shares: Float[Array, " codes"]) -> Float[Array, ""]:
-    return jnp.exp(jax.scipy.special.entr(shares).sum())

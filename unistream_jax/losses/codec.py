@@ -4,13 +4,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from unistream_jax.losses.term import Term, masked_term, row_means
+from unistream_jax.layers.quantizers import code_shares, perplexity
+from unistream_jax.losses.term import Term, assert_shape, masked_term, row_means
 
 
 def mel_loss(
-    made: Float[Array, "rows frames bins"], real: Float[Array, "rows frames bins"]
+    fake: Float[Array, "rows frames bins"], real: Float[Array, "rows frames bins"]
 ) -> Term:
-    return row_means(jnp.abs(made - real))
+    """Returns the L1 distance between two sets of log-mel frames."""
+    assert_shape(real.shape, fake)
+    return row_means(jnp.abs(fake - real))
 
 
 def vq_loss(
@@ -18,26 +21,34 @@ def vq_loss(
     chosen: Float[Array, "rows frames width"],
     commitment: float = 0.25,
 ) -> Term:
-    """Draws each chosen code to its input, and more gently the input to its code."""
+    """Returns VQ-VAE's codebook loss, plus `commitment` times its commitment loss."""
+    assert_shape(inputs.shape, chosen)
     fixed = jax.lax.stop_gradient
     return row_means((chosen - fixed(inputs)) ** 2 + commitment * (inputs - fixed(chosen)) ** 2)
 
 
+def code_perplexity(codes: Int[Array, "*batch"], size: int) -> Term:
+    """Returns the perplexity of a batch's codes, which has no gradient and is only logged."""
+    return Term(perplexity(code_shares(codes, size)), jnp.ones(()))
+
+
 def unit(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    """Returns the vectors at unit L2 norm."""
     return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-8)
 
 
 def segment_consistency(
     speaker: Float[Array, "rows width"], other_crop: Float[Array, "rows width"]
 ) -> Term:
-    """1 - cos between two crops of one utterance. The second gets no gradient."""
+    """Returns 1 - cos between two crops of one utterance. The second gets no gradient."""
     return speaker_swap_loss(speaker, other_crop, jnp.ones(len(speaker), bool))
 
 
 def speaker_contrast(
     vectors: Float[Array, "rows width"], speakers: Int[Array, " rows"], temperature: float = 0.1
 ) -> Term:
-    """The supervised contrastive loss, over the rows whose speaker has another row."""
+    """Returns the supervised contrastive loss, over the rows whose speaker has another row."""
+    assert_shape((len(vectors),), speakers)
     others = ~jnp.eye(len(speakers), dtype=bool)
     same = (speakers[:, None] == speakers) & others
     scores = jnp.where(others, unit(vectors) @ unit(vectors).T / temperature, -1e9)
@@ -48,7 +59,7 @@ def speaker_contrast(
 def swap_partners(
     speakers: Int[Array, " rows"], key: PRNGKeyArray
 ) -> tuple[Int[Array, " rows"], Bool[Array, " rows"]]:
-    """A permutation of the rows, and where it changes the speaker.
+    """Returns a permutation of the rows, and where it changes the speaker.
 
     That is everywhere, unless one speaker has more than half of the rows.
     """
@@ -64,7 +75,8 @@ def speaker_swap_loss(
     target: Float[Array, "rows width"],
     mask: Bool[Array, " rows"],
 ) -> Term:
-    """1 - cos between the speaker heard in converted speech and the one asked for."""
+    """Returns 1 - cos between the speaker vectors of converted speech and of its target."""
+    assert_shape(target.shape, swapped)
     return masked_term(1 - jnp.sum(unit(swapped) * unit(jax.lax.stop_gradient(target)), -1), mask)
 
 
@@ -73,7 +85,8 @@ def content_swap_loss(
     source: Float[Array, "rows frames width"],
     mask: Bool[Array, " rows"],
 ) -> Term:
-    """Mean squared difference between the code vectors of converted speech and of its source."""
+    """Returns the MSE between the code vectors of converted speech and of its source."""
+    assert_shape(source.shape, swapped)
     return masked_term(jnp.mean((swapped - jax.lax.stop_gradient(source)) ** 2, (1, 2)), mask)
 
 
@@ -82,5 +95,6 @@ def cycle_mel_loss(
     source: Float[Array, "rows frames bins"],
     mask: Bool[Array, " rows"],
 ) -> Term:
-    """L1 between log-mel frames of speech that was converted and back, and of its source."""
+    """Returns the L1 distance between speech that was converted and back, and its source."""
+    assert_shape(source.shape, cycled)
     return masked_term(jnp.mean(jnp.abs(cycled - source), (1, 2)), mask)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from unistream_jax.losses.term import Term, masked_term
+from unistream_jax.losses.term import Term, assert_shape, masked_term
 
 
 def diffusion_loss(
@@ -12,7 +12,9 @@ def diffusion_loss(
     target: Float[Array, "*frames #draws latent"],
     mask: Bool[Array, "*frames"],
 ) -> Term:
-    """Squared error in fp32, averaged over a frame's noise draws and dimensions."""
+    """Returns the squared error in fp32, averaged over a frame's noise draws and dimensions."""
+    *frames, draws, latent = prediction.shape
+    assert_shape((*frames, {1, draws}, latent), target)
     error = prediction.astype(jnp.float32) - target.astype(jnp.float32)
     return masked_term(jnp.mean(error * error, axis=(-2, -1)), mask)
 
@@ -22,5 +24,9 @@ def velocity_distillation(
     teacher: Float[Array, "*frames draws latent"],
     mask: Bool[Array, "*frames"],
 ) -> Term:
-    """Both heads must have seen the same noisy latents and times. The teacher gets no gradient."""
+    """Returns the squared error between two heads' velocities. The teacher gets no gradient.
+
+    Both heads must have seen the same noisy latents and times.
+    """
+    assert_shape(student.shape, teacher)
     return diffusion_loss(student, jax.lax.stop_gradient(teacher), mask)

@@ -12,24 +12,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from unistream_jax.losses.term import Term, masked_term
+from unistream_jax.losses.term import Term, assert_shape, masked_term
 from unistream_jax.schema import require_range
 
 State = Float[Array, "*batch values"]
 Time = Float[Array, "*#batch 1"]
-Velocity = Callable[[State, Time, Time], State]  # Of (z, r, t).
+Velocity = Callable[[State, Time, Time], State]  # A function of (z, r, t).
 MIN_TIME = 0.05
 MAX_STEPS = round(1 / MIN_TIME)
 
 
 @dataclass(frozen=True)
 class FlowTimes:
-    """t and r are the larger and the smaller of two logit-normal draws."""
+    """The distribution of (r, t), which are the smaller and the larger of two logit-normal draws.
+
+    Attributes:
+        mean: The mean of the logits.
+        spread: The standard deviation of the logits.
+        instant_share: The probability of r = t, which trains the instantaneous velocity.
+        end_share: The probability of t = 1, and that of r = 0, which few-step samplers visit.
+    """
 
     mean: float = -0.4
     spread: float = 1.0
-    instant_share: float = 0.5  # Of draws with r = t.
-    # The rest favour where a sampler of few steps goes: t = 1 and r = 0 each have this chance.
+    instant_share: float = 0.5
     end_share: float = 0.0
 
     def __post_init__(self) -> None:
@@ -38,7 +44,8 @@ class FlowTimes:
         require_range(self, 0, 1, "instant_share", "end_share")
 
     def __call__(self, normal: Float[Array, "*batch 5"]) -> tuple[Time, Time]:
-        """(r, t), from standard normal draws."""
+        """Returns (r, t), given standard normal draws."""
+        assert_shape((..., 5), normal)
         pair = jnp.sort(jax.nn.sigmoid(self.mean + self.spread * normal[..., :2]))
         instant, from_noise, to_data = jnp.split(jax.scipy.special.ndtr(normal[..., 2:]), 3, -1)
         t = jnp.where(from_noise < self.end_share, 1, pair[..., 1:])
@@ -47,16 +54,18 @@ class FlowTimes:
 
 
 def on_path(clean: State, noise: State, t: Time) -> State:
+    """Returns the state at time t."""
     return (1 - t) * clean + t * noise
 
 
 def towards(clean: State, z: State, t: Time) -> State:
-    """The velocity that a prediction of the clean data stands for."""
+    """Returns the velocity that a prediction of the clean data implies."""
     return (z - clean.astype(jnp.float32)) / jnp.maximum(t, MIN_TIME)
 
 
 def flow_matching_loss(u: State, target: State, mask: Bool[Array, "*batch"]) -> Term:
-    """Each squared error d is weighted by a constant (d + 0.001)^-0.5, which tames outliers."""
+    """Returns the squared error d at the constant weight (d + 0.001)^-0.5, which tames outliers."""
+    assert_shape(u.shape, target)
     error = jnp.mean(jnp.square(u - jax.lax.stop_gradient(target)), axis=-1)
     return masked_term(error * jax.lax.rsqrt(jax.lax.stop_gradient(error) + 1e-3), mask)
 
@@ -64,7 +73,8 @@ def flow_matching_loss(u: State, target: State, mask: Bool[Array, "*batch"]) -> 
 def mean_flow_target(
     velocity: Velocity, z: State, v: State, r: Time, t: Time
 ) -> tuple[State, State]:
-    """u, and v - (t - r) du/dt, where `v` is the instantaneous velocity at (z, t)."""
+    """Returns u and its target v - (t - r) du/dt, where `v` is the velocity at (z, t)."""
+    assert_shape((*({1, size} for size in z.shape[:-1]), 1), r, t)
     u, slope = jax.jvp(lambda z, t: velocity(z, r, t), (z, t), (v, jnp.ones_like(t)))
     return u, v - (t - r) * slope
 
@@ -72,11 +82,12 @@ def mean_flow_target(
 def mean_flow_loss(
     velocity: Velocity, z: State, v: State, r: Time, t: Time, mask: Bool[Array, "*batch"]
 ) -> Term:
+    """Returns the flow matching loss between `velocity` and its mean-flow target."""
     return flow_matching_loss(*mean_flow_target(velocity, z, v, r, t), mask)
 
 
 def sampling_times(steps: int) -> tuple[Float[np.ndarray, " steps"], Float[np.ndarray, " steps"]]:
-    """Each step's r and t."""
+    """Returns each step's r and t."""
     grid = np.linspace(1, 0, steps + 1, dtype=np.float32)
     return grid[1:], grid[:-1]
 
@@ -87,7 +98,7 @@ def sample(
     steps: int,
     states: PyTree = None,
 ) -> tuple[State, PyTree]:
-    """Equal steps from t = 1 to 0. With an instantaneous velocity, this is Euler's method.
+    """Takes equal steps from t = 1 to 0. With an instantaneous velocity, this is Euler's method.
 
     `evaluate(z, r, t, state)` gives (z, u, state), where `states` has an entry for each step.
     A streaming network that looks ahead gives the earlier z that its u belongs to.

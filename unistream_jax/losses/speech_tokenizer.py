@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from unistream_jax.losses.term import Term, masked_term
+from unistream_jax.losses.term import Term, assert_shape, masked_term
 
 
 def absolute_error(
@@ -11,11 +11,13 @@ def absolute_error(
     target: Float[Array, "*frames values"],
     mask: Bool[Array, "*frames"],
 ) -> Term:
+    """Returns the L1 error, averaged over each frame's values."""
+    assert_shape(prediction.shape, target)
     return masked_term(jnp.mean(jnp.abs(prediction.astype(jnp.float32) - target), axis=-1), mask)
 
 
 def latent_kl(mean: Float[Array, "*frames latent"], mask: Bool[Array, "*frames"]) -> Term:
-    """KL to a unit Gaussian per dimension, less the constant that a fixed variance adds."""
+    """Returns the KL to a unit Gaussian per dimension, less the constant of a fixed variance."""
     return masked_term(0.5 * jnp.mean(jnp.square(mean.astype(jnp.float32)), axis=-1), mask)
 
 
@@ -25,9 +27,13 @@ def ctc_loss(
     counts: Int[Array, " batch"],
     mask: Bool[Array, " batch"],
 ) -> Term:
-    """Per frame; class 0 is the blank. Rows with more labels than frames can hold are left out."""
+    """Returns the CTC loss per frame. Class 0 is the blank.
+
+    Rows with more labels than their frames can hold are left out.
+    """
     import optax  # Late: it is slow to import, and every command that loads a model comes here.
 
+    assert_shape(logits.shape[:1], counts, mask)
     frames = logits.shape[1]
     padding = jnp.arange(labels.shape[1]) >= counts[:, None]
     repeats = jnp.sum((labels[:, 1:] == labels[:, :-1]) & ~padding[:, 1:], axis=1)

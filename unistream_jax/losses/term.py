@@ -1,7 +1,7 @@
-"""What every loss returns."""
+"""The `Term` that every loss returns, and the functions that build one."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +9,44 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 
 class Term(NamedTuple):
-    """A sum and the count it runs over, kept apart so that batches can be split and joined."""
+    """A loss as a sum and a count, which are kept apart so that batches can be split and joined.
+
+    Attributes:
+        total: The sum of the loss over the positions that count.
+        weight: The number of those positions. It may depend on masks, but not on parameters.
+    """
 
     total: Float[Array, ""]
     weight: Float[Array, ""]
 
     @property
     def mean(self) -> Float[Array, ""]:
+        """The mean loss, which is 0 if nothing counts."""
         return self.total / jnp.maximum(self.weight, 1)
 
 
+def assert_shape(shape: tuple[Any, ...], *arrays: Array) -> None:
+    """Checks arrays against a `chex.assert_shape` pattern, so that no loss silently broadcasts."""
+    import chex  # Late: inference imports parts of this package, but computes no loss.
+
+    chex.assert_shape(arrays, [shape] * len(arrays))
+
+
 def masked_term(values: Float[Array, "*batch"], mask: Bool[Array, "*batch"]) -> Term:
+    """Returns the sum of `values` where `mask` is true, and their count.
+
+    Args:
+        values: One loss for each position. Values outside the mask may be NaN.
+        mask: Which positions count. It must have the shape of `values`.
+    """
+    assert_shape(jnp.shape(mask), values)
     total = jnp.sum(jnp.where(mask, values, 0), dtype=jnp.float32)
     return Term(total, jnp.sum(mask, dtype=jnp.float32))
 
 
 def row_means(*values: Float[Array, "rows ..."]) -> Term:
-    """Each row counts once, with the sum of its means in all of `values`."""
+    """Returns a term in which each row counts once, with the sum of its means in all arrays."""
+    assert_shape((len(values[0]), ...), *values)
     total = sum(len(x) * jnp.mean(x, dtype=jnp.float32) for x in values)
     return Term(jnp.asarray(total), jnp.float32(len(values[0])))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from unistream_jax.losses.term import Term, masked_term
+from unistream_jax.losses.term import Term, assert_shape, masked_term
 
 
 def asr_cross_entropy(
@@ -13,6 +13,8 @@ def asr_cross_entropy(
     targets: Int[Array, "*batch"],
     mask: Bool[Array, "*batch"],
 ) -> Term:
+    """Returns the cross-entropy of the target tokens, in fp32."""
+    assert_shape(logits.shape[:-1], targets)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), targets)
     return masked_term(losses, mask)
 
@@ -22,7 +24,8 @@ def asr_distillation(
     teacher: Float[Array, "*batch vocabulary"],
     mask: Bool[Array, "*batch"],
 ) -> Term:
-    """KL(teacher || student) between two sets of logits. The teacher gets no gradient."""
+    """Returns KL(teacher || student) between two sets of logits. The teacher gets no gradient."""
+    assert_shape(student.shape, teacher)
     log_student = jax.nn.log_softmax(student.astype(jnp.float32))
     log_teacher = jax.lax.stop_gradient(jax.nn.log_softmax(teacher.astype(jnp.float32)))
     return masked_term(jnp.sum(jnp.exp(log_teacher) * (log_teacher - log_student), -1), mask)
@@ -31,7 +34,8 @@ def asr_distillation(
 def stop_cross_entropy(
     logits: Float[Array, "*batch 2"], ends: Bool[Array, "*batch"], mask: Bool[Array, "*batch"]
 ) -> Term:
-    """A two-way softmax over (continue, end)."""
+    """Returns the cross-entropy of a two-way softmax over (continue, end)."""
+    assert_shape((..., 2), logits)
     return asr_cross_entropy(logits, ends.astype(jnp.int32), mask)
 
 
@@ -40,7 +44,8 @@ def stop_distillation(
     teacher: Float[Array, "*batch 2"],
     mask: Bool[Array, "*batch"],
 ) -> Term:
-    """The paper's stop-KL: KL(teacher || student) over (continue, end)."""
+    """Returns the paper's stop-KL, which is KL(teacher || student) over (continue, end)."""
+    assert_shape((..., 2), student)
     return asr_distillation(student, teacher, mask)
 
 
@@ -49,5 +54,6 @@ def token_errors(
     targets: Int[Array, "*batch"],
     mask: Bool[Array, "*batch"],
 ) -> Term:
-    """The share of wrong first choices. It has no gradient and is only logged."""
+    """Returns the top-1 error rate, which has no gradient and is only logged."""
+    assert_shape(logits.shape[:-1], targets)
     return masked_term(jnp.argmax(logits, axis=-1) != targets, mask)

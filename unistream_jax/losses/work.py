@@ -1,4 +1,4 @@
-"""What a step got done, as opposed to what it cost."""
+"""The useful work in a batch, from which throughput and MFU are computed."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Trains a vocoder, for FlashTTS, the `spectral` tokenizer or the log-mel codec."""
+"""The stage that trains a vocoder, for any model that makes log-mel frames."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from unistream_jax.errors import UserError
 from unistream_jax.layers.discriminators import WaveformDiscriminators
 from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.layers.normed_conv import SINGULAR
-from unistream_jax.losses.gan import GAN_WEIGHTS, GanLosses
+from unistream_jax.losses.adversarial import GAN_WEIGHTS, GanLosses
 from unistream_jax.losses.work import Work
 from unistream_jax.recipes.experiment import DataStage, Run
 from unistream_jax.recipes.model_stage import ModelStage
@@ -24,7 +24,14 @@ from unistream_jax.weights.model_folder import ModelFolder
 
 @dataclass(frozen=True, kw_only=True)
 class VocoderStage(DataStage, ModelStage):
-    """List it in an export's `parts`, and that model no longer needs phase reconstruction."""
+    """Trains a vocoder. A model whose export lists it in `parts` needs no phase reconstruction.
+
+    Attributes:
+        model: The vocoder's sizes.
+        discriminators: The discriminators' sizes.
+        rows: The batch size, in crops. It must be even.
+        crop_frames: The length of a crop, at 75 frames a second.
+    """
 
     name: str = "vocoder"
     model: VocoderConfig = VocoderConfig()
@@ -53,11 +60,10 @@ class VocoderStage(DataStage, ModelStage):
         )
 
     def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
-        rows = self.rows
+        rows = self.rows  # Or a worker process would have to import this stage's models.
 
         def batch(sampler: SpeakerSampler, key: tuple[int, ...]) -> np.ndarray:
-            speech = sampler.batch(rows, key, share).speech
-            return speech.reshape(len(speech), -1)
+            return (crops := sampler.batch(rows, key, share)).reshape(len(crops), -1)
 
         splits = run.data(self).training_splits
         samplers = {

@@ -26,7 +26,16 @@ _CHECKSUM = struct.Struct("<I")
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
-    """`codes` has 75 entries a second. `codebook` identifies the model that can decode them."""
+    """A recording as a codec encodes it.
+
+    Attributes:
+        codes: The content codes, 75 a second.
+        speaker: The speaker vector.
+        samples: The recording's length in samples at 24 kHz.
+        level: Its RMS speech level, which decoding restores.
+        bits: The bits that each code takes in a file.
+        codebook: A digest of the codebook, which identifies the models that can decode it.
+    """
 
     codes: UInt16[np.ndarray, " frames"]
     speaker: Float[np.ndarray, " speaker"]
@@ -36,12 +45,15 @@ class Encoded:
     codebook: bytes
 
     def with_speaker(self, speaker: Float[np.ndarray, " speaker"]) -> Self:
+        """Returns a copy that decodes in this speaker's voice."""
         return replace(self, speaker=speaker)
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Writes a code file, whole or not at all."""
         write_whole(locate(path), self.to_bytes())
 
     def to_bytes(self) -> bytes:
+        """Returns the content of a code file."""
         fields = self.bits, len(self.speaker), self.samples, self.level, self.codebook
         digits = np.unpackbits(self.codes.astype(">u2").view(np.uint8)).reshape(-1, 16)
         content = (
@@ -53,6 +65,7 @@ class Encoded:
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> Self:
+        """Reads a code file, and refuses one that is truncated or damaged."""
         if not Path(path).is_file():
             raise UserError(f"{path}: no such file")
         with Path(path).open("rb") as file:
