@@ -10,24 +10,28 @@ On one CPU core it trains in 31 minutes, to 8.6% WER on the held-out speakers. I
 
 from dataclasses import replace
 
-from unistream_jax.data.augment import RECORDING_CONDITIONS
-from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.speech.spectral import SpectralConfig
-from unistream_jax.train.config import muon
-from unistream_jax.unistream.recipes import tiny_unistream
-from unistream_jax.unistream.tokenizer_stages import TokenizerStage
+import unistream_jax as us
+from unistream_jax import unistream
 
 
-def experiment() -> Experiment:
+def experiment() -> us.Experiment:
     # New speakers differ from the known ones far more than new rooms do.
     speakers = replace(
-        RECORDING_CONDITIONS, tempo=0.25, warp=0.12, colour_db=4, masks=2, low_pass=0.1, reorder=0.7
+        us.RECORDING_CONDITIONS,
+        tempo=0.25,
+        warp=0.12,
+        colour_db=4,
+        masks=2,
+        low_pass=0.1,
+        reorder=0.7,
     )
-    tokenizer = TokenizerStage(
-        model=SpectralConfig(vae_width=128, decoder_blocks=2, fine_blocks=3),
-        training=muon(3000),
+    tokenizer = unistream.TokenizerStage(
+        model=us.SpectralConfig(vae_width=128, decoder_blocks=2, fine_blocks=3),
+        training=us.muon(3000),
         semantic_rows=24,
         semantic_augmentation=speakers,
     )
-    stages = tiny_unistream(speakers, views=30, tts_steps=400, asr_steps=400, unified_steps=1800)
-    return Experiment((tokenizer, *stages))
+    stages = unistream.tiny_unistream(
+        speakers, views=30, tts_steps=400, asr_steps=400, unified_steps=1800
+    )
+    return us.Experiment((tokenizer, *stages))

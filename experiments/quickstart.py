@@ -1,11 +1,13 @@
 """The quickstart's stages, without its closing report. `docs/results.md` has the figures.
 
-unistream train experiments/quickstart.py --workdir runs/quickstart
+    unistream train experiments/quickstart.py --workdir runs/quickstart
+
+Its hyperparameters are in unistream_jax/unistream/recipes.py.
 """
 
-from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.unistream.recipes import quickstart
+import unistream_jax as us
+from unistream_jax import unistream
 
 
-def experiment() -> Experiment:
-    return quickstart()
+def experiment() -> us.Experiment:
+    return unistream.quickstart()

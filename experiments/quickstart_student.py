@@ -7,17 +7,18 @@ After `make quickstart` it trains only the student. docs/results.md has its scor
 
 from dataclasses import replace
 
-from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.export_stage import ExportStage
-from unistream_jax.train.config import muon
-from unistream_jax.unistream.batches import Source
-from unistream_jax.unistream.recipes import quickstart
-from unistream_jax.unistream.stages import StudentStage
+import unistream_jax as us
+from unistream_jax import unistream
 
 
-def experiment() -> Experiment:
-    student = StudentStage(
-        sources=(Source("tts_latents"),), rows=4, row_length=128, draws=3, training=muon(600, 2e-3)
+def experiment() -> us.Experiment:
+    student = unistream.StudentStage(
+        sources=(unistream.Source("tts_latents"),),
+        rows=4,
+        row_length=128,
+        draws=3,
+        training=us.muon(600, 2e-3),
     )
-    export = ExportStage(name="export_student", model="student")
-    return replace(quickstart(), stages=(*quickstart().stages, student, export))
+    export = unistream.ExportStage(name="export_student", model="student")
+    quickstart = unistream.quickstart()
+    return replace(quickstart, stages=(*quickstart.stages, student, export))

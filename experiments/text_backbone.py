@@ -9,47 +9,44 @@ On one CPU core it trains in 31 minutes, to 14.9% WER on the held-out speakers.
 
 from dataclasses import replace
 
-from unistream_jax.data.augment import RECORDING_CONDITIONS
-from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.export_stage import ExportStage
-from unistream_jax.recipes.import_stage import ImportStage
-from unistream_jax.speech.spectral import SpectralConfig
-from unistream_jax.train.config import Training, muon
-from unistream_jax.train.lora import Lora
-from unistream_jax.unistream.batches import AsrTask, Source
-from unistream_jax.unistream.layouts import AsrLayout
-from unistream_jax.unistream.stages import UniStreamStage
-from unistream_jax.unistream.tokenizer_stages import LatentsStage, TokenizerStage
+import unistream_jax as us
+from unistream_jax import unistream
 
 
-def experiment() -> Experiment:
+def experiment() -> us.Experiment:
     speakers = replace(
-        RECORDING_CONDITIONS, tempo=0.25, warp=0.12, colour_db=4, masks=2, low_pass=0.1, reorder=0.7
+        us.RECORDING_CONDITIONS,
+        tempo=0.25,
+        warp=0.12,
+        colour_db=4,
+        masks=2,
+        low_pass=0.1,
+        reorder=0.7,
     )
-    return Experiment(
+    return us.Experiment(
         (
-            TokenizerStage(
-                model=SpectralConfig(vae_width=128, decoder_blocks=2, fine_blocks=3),
-                training=muon(3000),
+            unistream.TokenizerStage(
+                model=us.SpectralConfig(vae_width=128, decoder_blocks=2, fine_blocks=3),
+                training=us.muon(3000),
                 semantic_rows=24,
                 semantic_augmentation=speakers,
             ),
-            LatentsStage(
+            unistream.LatentsStage(
                 name="asr_latents", normalize_loudness=False, views=4, augmentation=speakers
             ),
-            ImportStage(name="text_model", source="HuggingFaceTB/SmolLM2-135M-Instruct"),
-            UniStreamStage(
+            us.ImportStage(name="text_model", source="HuggingFaceTB/SmolLM2-135M-Instruct"),
+            unistream.UniStreamStage(
                 name="asr",
                 start="tokenizer",
                 backbone="text_model",
-                lora=Lora(rank=16),
-                asr=AsrTask(
-                    sources=(Source("asr_latents"),),
+                lora=us.Lora(rank=16),
+                asr=unistream.AsrTask(
+                    sources=(unistream.Source("asr_latents"),),
                     rows=3,
                     row_length=128,
-                    layout=AsrLayout(window=128),
+                    layout=unistream.AsrLayout(window=128),
                 ),
-                training=Training(
+                training=us.Training(
                     400,
                     learning_rate=1.5e-3,
                     warmup_share=0.05,
@@ -57,6 +54,6 @@ def experiment() -> Experiment:
                     validate_every=100,
                 ),
             ),
-            ExportStage(model="asr"),
+            unistream.ExportStage(model="asr"),
         )
     )

@@ -1,4 +1,4 @@
-"""Small models and batches with random contents."""
+"""Small tokenizers and random weights, for the tests of every system."""
 
 import jax
 import numpy as np

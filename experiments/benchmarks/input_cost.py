@@ -3,7 +3,7 @@
     unistream prepare LibriSpeech/test-clean --format librispeech --out data/test-timed
     python experiments/benchmarks/input_cost.py data/test-timed
 
-The data set needs word times. Its clips are repeated, under new speakers, to two million
+The data set needs timestamps. Its clips are repeated, under new speakers, to two million
 utterances, so no cache of clips, labels or open shards helps. The shards are links to one, so the
 records come from the page cache. Latents and speech tokens are random, which costs the same.
 
@@ -35,10 +35,7 @@ from unistream_jax.cyclecodec.recipes import paper_codec
 from unistream_jax.data.ctc_batches import centred_clip, magnitude_columns
 from unistream_jax.data.labels import Label
 from unistream_jax.data.shard_writer import write_data_set
-from unistream_jax.data.shards import (
-    DataSet,
-    Split,
-)
+from unistream_jax.data.shards import DataSet, Split
 from unistream_jax.flashtts.batches import token_columns
 from unistream_jax.flashtts.paper import paper_flashtts
 from unistream_jax.flashtts.tokenizer_stages import TokensStage
@@ -73,7 +70,7 @@ STAGES: dict[str, tuple[Callable[[], Experiment], int, int]] = {
 
 
 def write_corpora(clips: Split, folder: Path) -> None:
-    """Audio, latents, tokens and mel frames, in shards of the sizes that their stages write."""
+    """Writes audio, latents, tokens and mel frames, in shards as large as their stages write."""
     rng = np.random.default_rng(0)
 
     def audio(index: int, label: Label) -> dict[str, bytes]:
@@ -117,7 +114,7 @@ def seconds_in_process(feed: Feed, count: int) -> float:
 
 
 def seconds_with_workers(feed: Feed, count: int, gpus: int) -> tuple[float, float, float]:
-    """For a batch: in the workers after their start, in the trainer, and in its loop's thread."""
+    """Returns a batch's CPU time in the workers, in the trainer, and in its loop's thread."""
     rows = jax.NamedSharding(jax.make_mesh((gpus,), ("rows",)), jax.P("rows"))
     shrink, restore = feed.shrink, feed.restore
     timed = replace(
@@ -143,17 +140,17 @@ def seconds_with_workers(feed: Feed, count: int, gpus: int) -> tuple[float, floa
 def measure(name: str, corpora: Path, text: TextTokenizer, in_process: bool) -> list[str]:
     make, gpus, count = STAGES[name]
     run = linked_run(make(), corpora)
-    stage, rehearsal = run.experiment[name.split()[1]], DryRun(run.experiment)
+    stage, dry_run = run.experiment[name.split()[1]], DryRun(run.experiment)
     traced = replace(stage, training=replace(stage.training, attention="xla"))
-    step = step_flops(*traced.dry_run(rehearsal, 1)) / FLOPS_PER_GPU / gpus
+    step = step_flops(*traced.dry_run(dry_run, 1)) / FLOPS_PER_GPU / gpus
     if "mel_folder" in name:
         stage = replace(stage, mel_folder=str(run.workdir))
         (run.workdir / run.data(stage).fingerprint).symlink_to(corpora / "mels")
-    feed = stage.feed(run, replace(stage.starting_point(rehearsal), text=text))
+    feed = stage.feed(run, replace(stage.starting_point(dry_run), text=text))
     if in_process:
         seconds = seconds_in_process(feed, count)
         return [name, f"{1e3 * seconds:.1f}", f"{1e3 * step:.1f}", f"{seconds / step:.1f}"]
-    estimate, cores = stage.input_seconds(rehearsal), CORES_PER_GPU * gpus
+    estimate, cores = stage.input_seconds(dry_run), CORES_PER_GPU * gpus
     workers = feed.workers_needed(estimate, stage.training.steps, cores)
     feed = replace(feed, workers=TIMED_WORKERS)
     built, trainer, loop = seconds_with_workers(feed, count, gpus)
@@ -165,18 +162,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", help="a prepared data set; its largest split is used")
     parser.add_argument("--only", default="", help="stages whose name holds this")
-    parser.add_argument("--in-process", action="store_true")
+    parser.add_argument("--in-process", action="store_true", help="use no worker processes")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
-    progress.silent = True
     clips = max(DataSet(options.data).splits.values(), key=len)
     text = TextTokenizer.train([w for x in clips.sample_labels() for w in x.text.split()], 30_000)
-    header = ["Stage", "CPU ms a batch", "in the trainer", "in its loop", "estimate"]
-    header += ["planned step, ms", "cores needed", "workers", "host cores"]
+    header = ["Stage", "CPU time a batch, ms", "in the trainer, ms", "in its loop, ms"]
+    header += ["estimate, ms", "planned step, ms", "cores needed", "workers", "host cores"]
     header = [header[n] for n in (0, 1, 5, 6)] if options.in_process else header
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
-    with tempfile.TemporaryDirectory() as folder:
+    with progress.silenced(), tempfile.TemporaryDirectory() as folder:
         write_corpora(clips, Path(folder))
         for name in (name for name in STAGES if options.only in name):
             cells = measure(name, Path(folder), text, options.in_process)

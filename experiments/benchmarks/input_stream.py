@@ -34,7 +34,7 @@ from unistream_jax.unistream.batches import AsrTask, Source, TtsTask
 from unistream_jax.unistream.feed import encode_latents
 from unistream_jax.unistream.presets import PRESETS
 from unistream_jax.unistream.stages import UniStreamStage
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
 SHARD, SPEAKER_RUN = 8192, 20
 
@@ -60,11 +60,10 @@ class RandomTokenizer(Stage):
     output = "model"
 
     def run(self, run: Run) -> None:
-        config = ModelConfig(SpectralConfig())
-        weights = jax.device_get(jax.jit(config.init_params)(jax.random.key(0)))
-        ModelFolder(config, weights, TextTokenizer.train(VOCABULARY, 400)).save(
-            run.output(self.name)
-        )
+        model = ModelFolder({"speech_tokenizer": SpectralConfig()})
+        weights = jax.device_get(jax.jit(model.init_params)(jax.random.key(0)))
+        text = TextTokenizer.train(VOCABULARY, 400)
+        replace(model, params=weights, text=text).save(run.output(self.name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +97,8 @@ def experiment() -> Experiment:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--utterances", type=int, default=20_000_000)
-    parser.add_argument("--batches", type=int, default=300)
+    parser.add_argument("--utterances", type=int, default=20_000_000, help="the data set's size")
+    parser.add_argument("--batches", type=int, default=300, help="how many to time")
     options = parser.parse_args()
     tokenizer, latents, unified = experiment().stages
     latents = replace(latents, utterances=options.utterances)
@@ -125,7 +124,8 @@ def main() -> None:
         seconds, busy = time.perf_counter() - started, time.process_time() - busy
         padding = 1 - tokens / options.batches / 8 / (1024 + 1152)
         print(
-            f"{tokens / seconds:,.0f} tokens/s, {tokens / busy:,.0f} a core; {padding:.1%} padding"
+            f"{tokens / seconds:,.0f} tokens/s, "
+            f"{tokens / busy:,.0f} tokens per CPU second; {padding:.1%} padding"
         )
 
 

@@ -79,7 +79,7 @@ def measure(variant: str, stage: str, workload: Workload, training: Training) ->
 
 
 def with_speedups(rows: list[Row]) -> list[Row]:
-    """The newest row of each stage and variant. `speedup` is over the faster peer."""
+    """Returns the newest row of each stage and variant. `speedup` is over the faster peer."""
     newest = list({(row["stage"], row["variant"]): row for row in rows}.values())
     for row in (row for row in newest if row["variant"] == "jax"):
         peers = [other for other in newest if other["stage"] == row["stage"] and other is not row]
@@ -94,17 +94,35 @@ def with_speedups(rows: list[Row]) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--preset", choices=SIZES, default="reduced")
+    parser.add_argument("--preset", choices=SIZES, default="reduced", help="the model's size")
     parser.add_argument(
-        "--stages", choices=STAGES, nargs="+", default=["asr", "tts", "both_teachers"]
+        "--stages",
+        choices=STAGES,
+        nargs="+",
+        default=["asr", "tts", "both_teachers"],
+        help="the objectives to time",
     )
-    parser.add_argument("--variants", choices=VARIANTS, nargs="+", default=VARIANTS)
-    parser.add_argument("--rows", type=int, default=2, help="per task and step")
-    parser.add_argument("--row-length", type=int, default=1024)
-    parser.add_argument("--steps", type=int, default=16, help="also the peer's number of buckets")
-    parser.add_argument("--precision", choices=["auto", "float32", "bfloat16"], default="auto")
-    parser.add_argument("--remat", choices=get_args(Remat), default="matmuls")
-    parser.add_argument("--attention", choices=get_args(AttentionKernel), default="auto")
+    parser.add_argument(
+        "--variants", choices=VARIANTS, nargs="+", default=VARIANTS, help="what to time"
+    )
+    parser.add_argument("--rows", type=int, default=2, help="each task's batch size")
+    parser.add_argument("--row-length", type=int, default=1024, help="positions in a row")
+    parser.add_argument("--steps", type=int, default=16, help="timed steps, and the peer's buckets")
+    parser.add_argument(
+        "--precision",
+        choices=["auto", "float32", "bfloat16"],
+        default="auto",
+        help="of the activations",
+    )
+    parser.add_argument(
+        "--remat", choices=get_args(Remat), default="matmuls", help="what JAX recomputes"
+    )
+    parser.add_argument(
+        "--attention",
+        choices=get_args(AttentionKernel),
+        default="auto",
+        help="JAX's attention kernel",
+    )
     parser.add_argument("--results", type=Path, help="a file of rows to add to and to show")
     parser.add_argument("--json", action="store_true", help="end on one JSON line")
     options = parser.parse_args()

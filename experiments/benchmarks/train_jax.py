@@ -19,15 +19,15 @@ from unistream_jax.unistream.objective import UniStreamObjective, batch_work
 def prepare(workload: Workload, stage: str, training: Training) -> Variant:
     # As with `parallelism.cpu_devices`: a device for each core is the faster way to use a CPU.
     jax.config.update("jax_num_cpu_devices", math.gcd(workload.rows, len(os.sched_getaffinity(0))))
-    tasks, taught = STAGES[stage]
+    tasks, distilled = STAGES[stage]
     on_cpu = jax.default_backend() == "cpu"
     model = UniStream(workload.network, compute_dtype(workload.precision), training.execution)
     device = jax.devices()[0]
     make_teacher = jax.jit(lambda key: cast_for_inference(model.init_params(key), model.dtype))
-    teachers = {task: jax.device_get(make_teacher(jax.random.key(1))) for task in taught}
+    teachers = {task: jax.device_get(make_teacher(jax.random.key(1))) for task in distilled}
     windows = {task: layout.window for task, layout in LAYOUTS.items()}
     objective = UniStreamObjective(
-        model, windows, LATENT_NOISE, teachers=dict.fromkeys(taught, model)
+        model, windows, LATENT_NOISE, teachers=dict.fromkeys(distilled, model)
     )
     unused = LATENT_STATISTICS + (() if "tts" in tasks else ("diffusion_head/",))
     learner = Learner(

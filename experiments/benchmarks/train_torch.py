@@ -26,7 +26,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Batch(NamedTuple):
-    """Padded on the right. All but `tokens` are flat, and hold or list only the places in use."""
+    """A right-padded batch. All but `tokens` are flat, and cover only the positions in use."""
 
     tokens: torch.Tensor
     frames: torch.Tensor  # Of the voice prompt and the speech.
@@ -55,7 +55,7 @@ def padded(examples: Sequence[Example]) -> Batch:
 
 
 def bucketed(examples: Sequence[Example], steps: int) -> list[Batch]:
-    """Sorted by length, and cut into batches of about equal work."""
+    """Sorts by length, and cuts into batches of about equal work."""
     ordered = sorted(examples, key=lambda example: len(example.sequence))
     ends = np.cumsum([len(example.sequence) for example in ordered])
     cuts = np.searchsorted(ends, ends[-1] * np.arange(1, steps) / steps)
@@ -99,7 +99,7 @@ class Network(torch.nn.Module):
         return self.language_model.embed_tokens.weight
 
     def compile_parts(self) -> None:
-        """Layer by layer, with dynamic shapes: one compilation then serves every bucket."""
+        """Compiles each layer with dynamic shapes, so that one compilation serves every bucket."""
         for module in (*self.language_model.layers, self.diffusion_head):
             module.compile(dynamic=True)
 
@@ -147,8 +147,8 @@ class Objective:
             return functional.linear(model.states(batch, acoustic)[batch.supervised], model.table)
 
         with torch.no_grad():
-            taught = teacher and logits(teacher)
-        return self.text_terms(logits(student), batch.targets, taught)
+            teacher_logits = teacher and logits(teacher)
+        return self.text_terms(logits(student), batch.targets, teacher_logits)
 
     def tts(self, batch: Batch, student: Network, teacher: Network | None) -> list[torch.Tensor]:
         acoustic = self.sampled(batch)
@@ -165,21 +165,21 @@ class Objective:
             return velocity.float(), stop
 
         with torch.no_grad():
-            taught_velocity, taught_stop = predict(teacher) if teacher else (None, None)
+            teacher_velocity, teacher_stop = predict(teacher) if teacher else (None, None)
         velocity, stop = predict(student)
-        targets = [a * noise - s * clean, *([taught_velocity] if teacher else [])]
+        targets = [a * noise - s * clean, *([teacher_velocity] if teacher else [])]
         terms = [functional.mse_loss(velocity, target) for target in targets]
-        return terms + text_terms(stop, (batch.targets == student.end).long(), taught_stop)
+        return terms + text_terms(stop, (batch.targets == student.end).long(), teacher_stop)
 
 
 def prepare(workload: Workload, stage: str, compiled: bool) -> Variant:
-    tasks, taught = STAGES[stage]
+    tasks, distilled = STAGES[stage]
     batches = {task: bucketed(workload.task(task)[0], workload.steps) for task in tasks}
     usual = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     dtype = getattr(torch, workload.precision, usual)
     with DEVICE:
         student = Network(workload.network)
-    teachers = {task: copy.deepcopy(student).to(dtype).requires_grad_(False) for task in taught}
+    teachers = {task: copy.deepcopy(student).to(dtype).requires_grad_(False) for task in distilled}
     if compiled:
         torch._dynamo.config.recompile_limit = 64
         for model in (student, *teachers.values()):

@@ -58,7 +58,7 @@ class Workload:
 
     @functools.cache  # noqa: B019 (a process has one workload)
     def task(self, name: str) -> tuple[list[Example], list[Rows]]:
-        """The utterances of all steps, and the same ones packed into a batch for each step."""
+        """Returns the utterances of all steps, and the same ones packed into batches."""
         special_tokens = self.network.special_tokens
         vocab = Vocabulary(special_tokens, TextTokenizer.of_size(special_tokens.eos))
         count = max(_SMALLEST_POOL, self.steps * self.rows * max(10, self.row_length // 80))

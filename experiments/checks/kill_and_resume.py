@@ -48,11 +48,11 @@ def finish(job: subprocess.Popen, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("experiment")
-    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("experiment", help="an experiment file")
+    parser.add_argument("overrides", nargs="*", help="its overrides, as name=value")
     parser.add_argument("--workdir", type=Path, required=True, help="a new folder")
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kills", type=int, default=20, help="how often to kill a run")
+    parser.add_argument("--seed", type=int, default=0, help="of the kills' timing")
     options = parser.parse_intermixed_args()
     if options.workdir.exists():
         parser.error(f"{options.workdir} already exists")

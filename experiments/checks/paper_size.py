@@ -3,7 +3,7 @@
     python experiments/checks/paper_size.py LibriSpeech/test-clean --workdir runs/paper_size
 
 The checkpoint is random, so the transcript and the speech mean nothing; the clips are real. LoRA
-and short rows make it fit 24 GB. It needs the judges extra to align the clips, and 35 GB of disk.
+and short rows make it fit 24 GB. It needs the `judges` extra to align the clips, and 35 GB of disk.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import resource
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import soundfile
@@ -21,10 +20,11 @@ from unistream_jax.corpus.readers.formats import reader
 from unistream_jax.data.utterance import Utterance
 from unistream_jax.speech.vibevoice import VibeVoiceConfig
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.layouts import StockLayout
 from unistream_jax.unistream.presets import PRESETS
 from unistream_jax.weights.exporting import export_to_transformers
-from unistream_jax.weights.model_folder import ModelConfig, random_model
+from unistream_jax.weights.model_folder import ModelFolder
 
 EXPERIMENT = Path(__file__).parents[1] / "paper/unified_tts_teacher.py"
 CORPORA = "emilia", "gigaspeech", "librispeech"
@@ -42,8 +42,8 @@ def unistream(*arguments: object) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("librispeech", type=Path)
-    parser.add_argument("--workdir", type=Path, required=True)
+    parser.add_argument("librispeech", type=Path, help="one of its splits")
+    parser.add_argument("--workdir", type=Path, required=True, help="where everything is written")
     options = parser.parse_args()
     work = options.workdir.absolute()
     work.mkdir(parents=True, exist_ok=True)
@@ -60,9 +60,9 @@ def main() -> None:
             unistream("prepare", manifest, "--format=jsonl", "--validation-share=0", "--out", out)
 
     if not (checkpoint := work / "checkpoint").exists():
-        model = random_model(ModelConfig(VibeVoiceConfig(), PRESETS["1.5b"], tts=StockLayout()))
+        config = ModelConfig(VibeVoiceConfig(), PRESETS["1.5b"], tts=StockLayout())
         text = TextTokenizer.train([word for x in found for word in x.text.lower().split()], 2000)
-        export_to_transformers(replace(model, text=text), checkpoint)
+        export_to_transformers(ModelFolder.random(vars(config), text), checkpoint)
 
     stage_settings = f"training.steps={STEPS}", "training.log_every=1", "lora.rank=8"
     stage_settings += ("training.remat=full",)
@@ -80,7 +80,7 @@ def main() -> None:
     print(f"transcript: {unistream('transcribe', '--model', export, clip)[:200]!r}")
     unistream("speak", "--model", export, "--voice", clip, "--text", "it is", "--out", spoken)
     audio, rate = soundfile.read(spoken)
-    print(f"speech: {len(audio) / rate:.1f} s, with a peak of {abs(audio).max():.3f}")
+    print(f"speech: {len(audio) / rate:.1f} s, with a peak of {abs(audio).max():.3f} of full scale")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python experiments/checks/quickstart_quality.py runs/quickstart [--sounds MUSIC.ogg ...]
 
-It needs the quickstart and judges extras. Tune with one `--seed`, and report another.
+It needs the `quickstart` and `judges` extras. Tune with one `--seed`, and report another.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import numpy as np
 import scipy.signal
 import torch
 
-import unistream_jax as us
+from unistream_jax import unistream
 from unistream_jax.audio.files import read_audio
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.corpus.readers import sentences
@@ -38,12 +38,12 @@ def unseen_texts(data: DataSet, piper: PiperSpeaker, count: int, rng: random.Ran
     return texts
 
 
-def ends_right(judge: Wav2Vec2, scores: np.ndarray, text: str) -> bool:
+def ends_right(ctc: Wav2Vec2, scores: np.ndarray, text: str) -> bool:
     """Tells whether CTC prefers the last word to every other word, and to none."""
     *start, last = text.split()
     endings = [last, "", *(word for word in sentences.VOCABULARY if word != last)]
     spelled = ["|".join([*start, word]).strip("|").upper() + "|" for word in endings]
-    targets = [[judge.alphabet.symbols.index(letter) for letter in each] for each in spelled]
+    targets = [[ctc.alphabet.symbols.index(letter) for letter in each] for each in spelled]
     losses = torch.nn.functional.ctc_loss(
         torch.from_numpy(scores)[:, None].expand(-1, len(targets), -1),
         torch.tensor([symbol for target in targets for symbol in target]),
@@ -54,8 +54,8 @@ def ends_right(judge: Wav2Vec2, scores: np.ndarray, text: str) -> bool:
     return int(losses.argmin()) == 0
 
 
-def speaking(model: StreamingModel, data: DataSet, count: int, seed: int) -> None:
-    rng, judge = random.Random(seed), Wav2Vec2()
+def check_tts(model: StreamingModel, data: DataSet, count: int, seed: int) -> None:
+    rng, ctc = random.Random(seed), Wav2Vec2()
     speakers = [PiperSpeaker(name) for name in VOICES]
     texts = unseen_texts(data, speakers[0], count, rng)
     prompts = [label.text for label in data["test-sentences"].labels]
@@ -68,22 +68,22 @@ def speaking(model: StreamingModel, data: DataSet, count: int, seed: int) -> Non
     words = np.array([len(text.split()) for text in texts])
     longer = np.flatnonzero(words >= 3)
     for name, clips in made.items():
-        scores = judge.log_probs(clips)
-        heard = [judge.alphabet.read(each).lower() for each in scores]
-        cer = jiwer.cer([texts[i] for i in longer], [heard[i] for i in longer])
+        scores = ctc.log_probs(clips)
+        hypotheses = [ctc.alphabet.read(each).lower() for each in scores]
+        cer = jiwer.cer([texts[i] for i in longer], [hypotheses[i] for i in longer])
         print(f"{name}: CER {cer:.1%} by wav2vec2, on {len(longer)} texts of 3 to 7 words")
         own = [transcript(model, clip).split()[-1:] for clip in clips]
-        verdicts = {
-            "wav2vec2": [ends_right(judge, *pair) for pair in zip(scores, texts, strict=True)],
+        correct = {
+            "wav2vec2": [ends_right(ctc, *pair) for pair in zip(scores, texts, strict=True)],
             "its own ASR": [a == b.split()[-1:] for a, b in zip(own, texts, strict=True)],
         }
-        for listener, right in verdicts.items():
+        for recognizer, right in correct.items():
             even, odd = (~np.array(right)[words % 2 == rest] for rest in (0, 1))
             counts = f"{even.sum()} of {len(even)} even, {odd.sum()} of {len(odd)} odd"
-            print(f"  wrong last words, by {listener}: {counts}")
+            print(f"  wrong last words, by {recognizer}: {counts}")
 
 
-def listening(model: StreamingModel, data: DataSet, split: str, seed: int) -> None:
+def check_asr(model: StreamingModel, data: DataSet, split: str, seed: int) -> None:
     rng, clips = np.random.default_rng(seed), data[split]
     band = scipy.signal.butter(6, (300, 3400), "bandpass", fs=SAMPLE_RATE, output="sos")
     time = np.arange(int(0.7 * SAMPLE_RATE)) / SAMPLE_RATE
@@ -100,8 +100,8 @@ def listening(model: StreamingModel, data: DataSet, split: str, seed: int) -> No
         "0.7 s of reverberation": in_a_room,
     }
     for name, change in conditions.items():
-        heard = [transcript(model, change(clips.audio(i))) for i in range(len(clips))]
-        print(f"{name}: WER {jiwer.wer([x.text for x in clips.labels], heard):.1%}")
+        hypotheses = [transcript(model, change(clips.audio(i))) for i in range(len(clips))]
+        print(f"{name}: WER {jiwer.wer([x.text for x in clips.labels], hypotheses):.1%}")
 
 
 def sounds(files: list[Path], seed: int) -> dict[str, Samples]:
@@ -135,19 +135,21 @@ def sounds(files: list[Path], seed: int) -> dict[str, Samples]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workdir", type=Path)
-    parser.add_argument("--sounds", type=Path, nargs="*", default=[])
-    parser.add_argument("--texts", type=int, default=360)
-    parser.add_argument("--split", default="test-words")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("workdir", type=Path, help="the quickstart's work folder")
+    parser.add_argument(
+        "--sounds", type=Path, nargs="*", default=[], help="audio files without speech"
+    )
+    parser.add_argument("--texts", type=int, default=360, help="how many texts to synthesize")
+    parser.add_argument("--split", default="test-words", help="the split to transcribe")
+    parser.add_argument("--seed", type=int, default=0, help="of the texts, rooms and sounds")
     options = parser.parse_args()
-    model = us.load(options.workdir / "export/unistream")
+    model = unistream.load(options.workdir / "export/unistream")
     data = DataSet(options.workdir / "corpus/data")
     for name, samples in sounds(options.sounds, options.seed).items():
         print(f"{name}: {len(transcript(model, samples).split())} words in a minute")
-    listening(model, data, options.split, options.seed)
+    check_asr(model, data, options.split, options.seed)
     if options.texts:
-        speaking(model, data, options.texts, options.seed)
+        check_tts(model, data, options.texts, options.seed)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import unistream_jax as us
+from unistream_jax import unistream
 from unistream_jax.data.shards import DataSet
 from unistream_jax.evaluation.asr import evaluate_asr
 from unistream_jax.evaluation.metrics import estimates
@@ -34,8 +34,8 @@ COLUMNS = ("asr", "wer"), ("tts", "cer"), ("tts", "similarity")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workdir", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("workdir", type=Path, help="the work folder of train.py")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="those to score")
     options = parser.parse_args()
     data = DataSet(options.workdir / "corpus/data")
     cases = [replace(x, recording=None, rival=None) for x in cases_of_split(data["test-sentences"])]
@@ -43,26 +43,26 @@ def main() -> None:
     results: dict[tuple[str, str], list[Any]] = {}
     for system, seed in ((system, seed) for system in SYSTEMS for seed in options.seeds):
         stage = options.workdir / f"{system}_{seed}"
-        model = us.load(stage / "model")
+        model = unistream.load(stage / "model")
         if model.config.asr:
-            heard = evaluate_asr(model, data["test-words"], folder=stage / "eval-asr")
-            results.setdefault((system, "asr"), []).append(heard)
+            asr = evaluate_asr(model, data["test-words"], folder=stage / "eval-asr")
+            results.setdefault((system, "asr"), []).append(asr)
         if model.config.tts:
-            spoken = evaluate_tts(model, cases, panel, "plain", folder=stage / "eval-tts")
-            results.setdefault((system, "tts"), []).append(spoken)
+            tts = evaluate_tts(model, cases, panel, "plain", folder=stage / "eval-tts")
+            results.setdefault((system, "tts"), []).append(tts)
 
     def row(*systems: str) -> str:
-        sides = [[results.get((system, task)) for system in systems] for task, _ in COLUMNS]
-        cells = (
-            str(estimates(*s)[name]) if all(s) else ""
-            for s, (_, name) in zip(sides, COLUMNS, strict=True)
-        )
-        return f"| {' less '.join(systems)} | {' | '.join(cells)} |"
+        cells = []
+        for task, name in COLUMNS:
+            sides = [results.get((system, task)) for system in systems]
+            cells.append(str(estimates(*sides)[name]) if all(sides) else "")
+        return f"| {' minus '.join(systems)} | {' | '.join(cells)} |"
 
-    print("| | ASR WER, % | TTS CER, % | Similarity | Run on |\n|---|---|---|---|---|")
+    print("| | ASR WER, % | TTS CER, % | Cosine similarity | Run-on utterances |")
+    print("|---|---|---|---|---|")
     for system in SYSTEMS:
         print(row(system), sum(x["run_on"] for x in results.get((system, "tts"), [])), "|")
-    print(*(row(*pair) for pair in DIFFERENCES), sep="\n")
+    print(*(f"{row(*pair)} |" for pair in DIFFERENCES), sep="\n")
 
 
 if __name__ == "__main__":

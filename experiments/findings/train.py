@@ -9,27 +9,25 @@ The seeds share the quickstart's corpus, tokenizer and latents. docs/results.md 
 import typing
 from dataclasses import replace
 
-from unistream_jax.recipes.experiment import Experiment, Stage
-from unistream_jax.recipes.export_stage import ExportStage
-from unistream_jax.unistream.layouts import FixedRatioLayout
-from unistream_jax.unistream.recipes import Variant, quickstart, teachers
-from unistream_jax.unistream.stages import UniStreamStage
+import unistream_jax as us
+from unistream_jax import unistream
+from unistream_jax.unistream.recipes import Variant, teachers
 
 SEEDS = (1, 2, 3)
 STAGE_1_STEPS, STAGE_2_STEPS = 600, 600
 EARLY_STEP = STAGE_2_STEPS * 40_000 // 300_000  # Where the paper takes its early checkpoint.
 
 
-def stages(base: Experiment, seed: int) -> list[Stage]:
-    def again(stage: Stage, name: str, steps: int) -> UniStreamStage:
-        assert isinstance(stage, UniStreamStage)
+def stages(base: us.Experiment, seed: int) -> list[us.Stage]:
+    def again(stage: us.Stage, name: str, steps: int) -> unistream.UniStreamStage:
+        assert isinstance(stage, unistream.UniStreamStage)
         training = replace(stage.training, steps=steps, seed=seed, validate_every=steps)
         return replace(stage, name=f"{name}_{seed}", training=training)
 
     tts, asr = (again(base[name], name, STAGE_1_STEPS) for name in ("tts", "asr"))
     assert tts.tts is not None
     # Its text runs ahead of its speech, so its window has to hold a whole utterance.
-    layout = FixedRatioLayout(voice_frames=tts.tts.layout.voice_frames, window=80)
+    layout = unistream.FixedRatioLayout(voice_frames=tts.tts.layout.voice_frames, window=80)
     made = [tts, asr, replace(tts, name=f"fixed_ratio_{seed}", tts=replace(tts.tts, layout=layout))]
     for variant in typing.get_args(Variant):
         unified = replace(again(base["unified"], variant, STAGE_2_STEPS), start=tts.name)
@@ -39,9 +37,9 @@ def stages(base: Experiment, seed: int) -> list[Stage]:
     return list(made)
 
 
-def experiment() -> Experiment:
-    base = quickstart()
+def experiment() -> us.Experiment:
+    base = unistream.quickstart()
     shared = [base[name] for name in ("corpus", "tokenizer", "tts_latents", "asr_latents")]
     compared = [stage for seed in SEEDS for stage in stages(base, seed)]
-    export = ExportStage(name="export_findings", model=compared[-1].name)
-    return Experiment((*shared, *compared, export))
+    export = unistream.ExportStage(name="export_findings", model=compared[-1].name)
+    return us.Experiment((*shared, *compared, export))

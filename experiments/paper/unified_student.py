@@ -3,11 +3,12 @@
     unistream train experiments/paper/unified_student.py --data DATA --workdir runs/paper
 
 It follows unified_tts_teacher.py in the same work folder. It has not run at this size.
+The hyperparameters are in unistream_jax/unistream/paper.py.
 """
 
-from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.unistream.paper import stage_three
+import unistream_jax as us
+from unistream_jax import unistream
 
 
-def experiment() -> Experiment:
-    return stage_three()
+def experiment() -> us.Experiment:
+    return unistream.paper.stage_three()

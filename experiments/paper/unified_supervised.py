@@ -4,11 +4,12 @@
 
 For eight GPUs; docs/vibevoice.md describes DATA and other hardware. It has not run at this size.
 The paper reports 4.35% WER on Seed-TTS-eval.
+The hyperparameters are in unistream_jax/unistream/paper.py.
 """
 
-from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.unistream.paper import stage_two
+import unistream_jax as us
+from unistream_jax import unistream
 
 
-def experiment() -> Experiment:
-    return stage_two("supervised")
+def experiment() -> us.Experiment:
+    return unistream.paper.stage_two("supervised")

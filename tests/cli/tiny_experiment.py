@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import grain
 import numpy as np
 
-from tests import toys
+from tests.toys import SPECTRAL, TEXT, random_weights
+from tests.unistream import toys
 from unistream_jax.corpus.readers.piper import VOICES
 from unistream_jax.corpus.readers.tones import hum_corpus
 from unistream_jax.losses.term import Term
@@ -15,14 +16,16 @@ from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.train.feed import Feed
 from unistream_jax.train.state import Learner
+from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.model import Sampling
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
-CONFIG = ModelConfig(toys.SPECTRAL, toys.NETWORK, toys.ASR, toys.TTS, Sampling(steps=1))
+CONFIG = ModelConfig(SPECTRAL, toys.NETWORK, toys.ASR, toys.TTS, Sampling(steps=1))
 
 
 def random_model(seed=0):
-    return ModelFolder(CONFIG, toys.random_weights(CONFIG.init_params, seed), toys.TEXT)
+    parts = vars(CONFIG)
+    return ModelFolder(parts, random_weights(ModelFolder(parts).init_params, seed), TEXT)
 
 
 MODEL = random_model()

@@ -10,10 +10,9 @@ from unistream_jax.audio.mel import clip_mel_magnitudes, compress
 from unistream_jax.corpus.readers.tones import hum_corpus
 from unistream_jax.layers.causal_conv import apply_streaming
 from unistream_jax.speech.spectral import principal_components
-from unistream_jax.weights.model_folder import ModelConfig
 
 TOKENIZER = SPECTRAL.module()
-PARAMS = random_weights(ModelConfig(SPECTRAL).init_params)["speech_tokenizer"]
+PARAMS = random_weights(SPECTRAL.init_params)
 run = jax.jit(functools.partial(apply_streaming, TOKENIZER), static_argnums=0)
 RNG = np.random.default_rng(0)
 INPUTS = {

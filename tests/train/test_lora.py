@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from tests import toys
+from tests.toys import random_weights
+from tests.unistream import toys
 from unistream_jax.errors import UserError
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.train.lora import Adaptation, Lora
@@ -12,7 +13,7 @@ from unistream_jax.train.state import Learner
 from unistream_jax.train.trainer import Trainer
 from unistream_jax.weights.tensor_files import open_tensors, write_tensors
 
-PARAMS = toys.random_weights(toys.MODEL.init_params)
+PARAMS = random_weights(toys.MODEL.init_params)
 ROWS = [toys.NETWORK.special_tokens.asr_task, toys.NETWORK.special_tokens.eos]
 
 
@@ -58,5 +59,5 @@ def test_a_teacher_that_is_loras_base_is_held_once(tmp_path):
     base = Learner(toys.MODEL.init_params, toys.objective(["tts"]), {}, start, {"tts": teacher})
     learner = Adaptation(base, Lora(rank=2), "backbone/", {}, np.float32).learner()
     fixed, teachers = Trainer(learner, Training(1), devices=jax.devices()[:1])._constants
-    theirs = flatten_dict(teachers["tts"], sep="/")
-    assert fixed and all(array is theirs[name] for name, array in fixed.items())
+    teacher = flatten_dict(teachers["tts"], sep="/")
+    assert fixed and all(array is teacher[name] for name, array in fixed.items())

@@ -18,8 +18,8 @@ from unistream_jax.unistream.layouts import (
     Vocabulary,
 )
 
-MARKERS = SpecialTokens.after(26)
-VOCAB = Vocabulary(MARKERS, TextTokenizer.of_size(26))
+SPECIAL = SpecialTokens.after(26)
+VOCAB = Vocabulary(SPECIAL, TextTokenizer.of_size(26))
 SYMBOLS = {
     "eos": "$",
     "listen_start": "(",
@@ -33,7 +33,7 @@ SYMBOLS = {
     "lookahead": "|",
     "input_end": "!",
 }
-NAMES = {id: SYMBOLS[name] for name, id in asdict(MARKERS).items()} | {NO_TARGET: " "}
+NAMES = {id: SYMBOLS[name] for name, id in asdict(SPECIAL).items()} | {NO_TARGET: " "}
 
 
 def words(text):
@@ -47,15 +47,15 @@ def picture(sequence):
 
 
 def test_asr_gives_a_word_to_the_step_in_which_it_ends():
-    assert picture(AsrLayout().build(MARKERS, words("ab c d e"), [4, 5, 8, 13], 13)) == (
+    assert picture(AsrLayout().build(SPECIAL, words("ab c d e"), [4, 5, 8, 13], 13)) == (
         "A(.......)ab;(....)cd;(..!e$",
         "         ab;      cd;    e$ ",
     )
 
 
 def test_asr_closes_with_an_empty_block_when_the_audio_fills_the_last_one():
-    assert picture(AsrLayout().build(MARKERS, words("a"), [7], 7))[0] == "A(.......);(!a$"
-    assert picture(AsrLayout().build(MARKERS, [], [], 2))[0] == "A(..!$"
+    assert picture(AsrLayout().build(SPECIAL, words("a"), [7], 7))[0] == "A(.......);(!a$"
+    assert picture(AsrLayout().build(SPECIAL, [], [], 2))[0] == "A(..!$"
 
 
 def test_time_aligned_repeats_lookahead_words_and_supervises_each_stop():
@@ -94,9 +94,9 @@ def test_the_papers_limits_are_32_frames_and_32_tokens():
     TimeAlignedLayout().build(VOCAB, words("a b c"), [1, 32, 33], 33)
     with pytest.raises(Rejected, match="over 32 frames"):
         TimeAlignedLayout().build(VOCAB, words("a b c"), [1, 33, 34], 34)
-    AsrLayout().build(MARKERS, words("a" * 32), [1], 9)
+    AsrLayout().build(SPECIAL, words("a" * 32), [1], 9)
     with pytest.raises(Rejected, match="over 32 tokens"):
-        AsrLayout().build(MARKERS, words("a" * 33), [1], 9)
+        AsrLayout().build(SPECIAL, words("a" * 33), [1], 9)
     with pytest.raises(Rejected, match="ends before its text"):
         FixedRatioLayout().build(VOCAB, words("abcde"), [1], 6)
 
@@ -105,12 +105,12 @@ def test_the_papers_limits_are_32_frames_and_32_tokens():
 def test_every_frame_and_word_appears_once_and_no_word_comes_early(gaps, step, lookahead):
     ends = (1 + np.cumsum(gaps)).tolist()
     text, frames = [[i] for i in range(len(ends))], ends[-1] + len(ends)
-    asr = AsrLayout(step, lookahead).build(MARKERS, text, ends, frames)
-    heard = np.cumsum(np.equal(asr.kinds, Kind.SPEECH))
-    assert heard[-1] == frames
+    asr = AsrLayout(step, lookahead).build(SPECIAL, text, ends, frames)
+    frames_read = np.cumsum(np.equal(asr.kinds, Kind.SPEECH))
+    assert frames_read[-1] == frames
     assert [token for token in asr.tokens if token < 26] == list(range(len(ends)))
     for word, end in enumerate(ends):
-        delay = heard[asr.tokens.index(word)] - end
+        delay = frames_read[asr.tokens.index(word)] - end
         assert min(lookahead, frames - end) <= delay < step + lookahead
 
     layout = TimeAlignedLayout(words=step, lookahead=lookahead, max_block_frames=99)

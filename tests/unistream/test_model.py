@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests import toys
+from tests.toys import random_weights
+from tests.unistream import toys
 from unistream_jax.layers.execution import Execution
 from unistream_jax.train.step import weighted_loss
 from unistream_jax.unistream import diffusion
@@ -16,10 +17,10 @@ from unistream_jax.unistream.objective import batch_work
 from unistream_jax.unistream.presets import PRESETS
 
 KEY = jax.random.key(0)
-PARAMS = toys.random_weights(toys.MODEL.init_params)
+PARAMS = random_weights(toys.MODEL.init_params)
 TEACHERS = {
-    "asr": toys.random_weights(toys.MODEL.init_params, 1),
-    "tts": toys.random_weights(toys.MODEL.init_params, 2),
+    "asr": random_weights(toys.MODEL.init_params, 1),
+    "tts": random_weights(toys.MODEL.init_params, 2),
 }
 
 
@@ -126,17 +127,17 @@ def test_tasks_with_batches_of_different_shapes_share_a_pass_and_not_their_rows(
 @pytest.mark.parametrize("steps", [1, 2, 5, 10, 20])
 def test_the_solver_is_diffusers_dpm_solver(steps):
     torch, diffusers = pytest.importorskip("torch"), pytest.importorskip("diffusers")
-    theirs = diffusers.DPMSolverMultistepScheduler(
+    reference = diffusers.DPMSolverMultistepScheduler(
         beta_schedule="squaredcos_cap_v2", prediction_type="v_prediction"
     )
-    theirs.set_timesteps(steps)
+    reference.set_timesteps(steps)
     start = np.random.default_rng(0).standard_normal((3, 64), np.float32)
     x = torch.tensor(start)
-    for time in theirs.timesteps:
-        x = theirs.step(torch.sin(2 * x + time / 300), time, x).prev_sample
+    for time in reference.timesteps:
+        x = reference.step(torch.sin(2 * x + time / 300), time, x).prev_sample
     times = diffusion.solver_times(steps)
-    ours = diffusion.solve(lambda x, t: jnp.sin(2 * x + t / 300), start, times, steps, "velocity")
-    assert np.linalg.norm(ours - x.numpy()) < 1e-4 * np.linalg.norm(x)
+    found = diffusion.solve(lambda x, t: jnp.sin(2 * x + t / 300), start, times, steps, "velocity")
+    assert np.linalg.norm(found - x.numpy()) < 1e-4 * np.linalg.norm(x)
 
 
 def test_guidance_weights():
@@ -167,7 +168,10 @@ def test_the_solver_carries_noise_to_a_known_gaussian(prediction):
 def test_the_useful_flops_of_full_rows_are_nearly_all_that_xla_counts():
     backbone = replace(PRESETS["0.5b"].backbone, layers=2, unroll=True)
     network = replace(
-        PRESETS["0.5b"], backbone=backbone, special_tokens=toys.NETWORK.special_tokens, vocabulary=4096
+        PRESETS["0.5b"],
+        backbone=backbone,
+        special_tokens=toys.NETWORK.special_tokens,
+        vocabulary=4096,
     )
     model = UniStream(network, execution=Execution("none", "xla"))
     objective = toys.objective(["asr", "tts"], model)

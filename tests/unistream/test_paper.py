@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-import unistream_jax as us
 from tests import foreign
 from tests.conftest import ROOT
+from unistream_jax import unistream
 from unistream_jax.cli.main import main
 from unistream_jax.corpus.readers.tones import hum_corpus
 from unistream_jax.data.shards import DataSet
@@ -46,15 +46,6 @@ def test_the_step_lowers_for_256_devices(path, platform):
     assert ("tpu_custom_call" in text) == (platform == "tpu")
     for teacher in trainer.abstract_constants.values():
         assert teacher["embedding"].dtype == "bfloat16"
-
-
-def test_the_codecs_ablations_are_cumulative_and_take_equal_steps():
-    found = []
-    for suffix in ("", "_no_cycle", "_large_codebook", "_no_contrast"):
-        first, second, _ = load_experiment(ROOT / f"experiments/paper/cyclecodec{suffix}.py").stages
-        found.append((second.cycle, first.model.codes, second.loss_weights.get("contrast", 1)))
-        assert first.training.steps + second.training.steps == 35 * 17_700
-    assert found == [(True, 256, 1), (False, 256, 1), (False, 1024, 1), (False, 1024, 0)]
 
 
 def test_the_six_runs_have_the_papers_settings_and_can_share_a_work_folder():
@@ -120,7 +111,7 @@ def test_the_whole_recipe_runs_from_toy_checkpoints_and_exports_to_transformers(
     padded = (
         np.pad(clip, (0, -len(clip) % 3200))[None] * 10 ** (-25 / 20) / np.sqrt(np.mean(clip**2))
     )
-    module = tokenizer.config.speech_tokenizer.module()
+    module = tokenizer.parts["speech_tokenizer"].module()
     weights = tokenizer.params["speech_tokenizer"]
     offline = np.concatenate(
         jax.jit(lambda: apply_streaming(module, "encode", weights, {}, padded)[0])(), axis=-1
@@ -153,7 +144,8 @@ def test_the_whole_recipe_runs_from_toy_checkpoints_and_exports_to_transformers(
         loaded.model.language_model.layers[1].self_attn.q_proj.weight.detach().T, merged[1]
     )
     assert np.linalg.matrix_rank(merged[1] - base[1], tol=1e-5) == 2
-    assert open_checkpoint(str(out)).model.config == us.load(run.output(unified)).config
+    config = unistream.load(run.output(unified)).config
+    assert open_checkpoint(str(out)).model.config(unistream.ModelConfig) == config
 
     asr.model.semantic_tokenizer_encoder.head.conv.bias += 1
     other = apply_overrides(

@@ -41,7 +41,7 @@ def test_it_transcribes_held_out_audio_on_time(smoke, model):
 
 
 def nearest_hums(audio):
-    """A judge that shares nothing with the model: the nearest template, frame by frame."""
+    """Returns each frame's nearest template, as (word, speaker)."""
 
     def shapes(samples):
         log_mel = compress(clip_mel_magnitudes(normalize_loudness(samples)))
@@ -55,12 +55,12 @@ def nearest_hums(audio):
 
 def spoken_error_rate(model, speaker):
     voice = hum_words("x", ["mi", "do"], speaker, RNG).audio, 24000
-    heard = []
+    transcripts = []
     for text in TEXTS:
         words, _ = zip(*nearest_hums(model.synthesize(text, voice)), strict=True)
         steady = [w for i, w in enumerate(words) if words[i : i + 6] == (w,) * 6]
-        heard.append(" ".join(w for i, w in enumerate(steady) if steady[i - 1 : i] != [w]))
-    return 100 * jiwer.wer(TEXTS, heard)
+        transcripts.append(" ".join(w for i, w in enumerate(steady) if steady[i - 1 : i] != [w]))
+    return 100 * jiwer.wer(TEXTS, transcripts)
 
 
 @pytest.mark.parametrize("speaker", PITCHES)

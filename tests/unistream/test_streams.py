@@ -71,7 +71,9 @@ def test_a_newer_or_damaged_data_set_is_refused(tmp_path):
 
 def test_sources_are_mixed_by_duration_times_repeats(tmp_path):
     short, long = store(tmp_path / "a", [2] * 150), store(tmp_path / "b", [30] * 30, first=1000)
-    sources = [RowSource(s, AsrTask(**SETTINGS), TEXT, NETWORK.special_tokens, 0) for s in (short, long)]
+    sources = [
+        RowSource(s, AsrTask(**SETTINGS), TEXT, NETWORK.special_tokens, 0) for s in (short, long)
+    ]
     stream = training_stream(sources, [2, 1], rows=4, seed=0)
     frames = np.concatenate([(b := stream[n]).acoustic[b.kinds == Kind.SPEECH] for n in range(60)])
     assert np.mean(frames[:, 0] < 1000) == pytest.approx(600 / 1500, abs=0.02)
@@ -168,7 +170,7 @@ def test_a_host_reads_only_its_lanes_blocks_and_resumes_anywhere(in_blocks, monk
 def test_a_worker_builds_the_same_rows_and_sends_only_their_frames(in_blocks, tmp_path):
     stream = training_stream([in_blocks(TtsTask)], [1], 4, 0)
     mapped_pickle.dump(stream.map(Rows.sparse), tmp_path / "pickle")
-    theirs = mapped_pickle.load(tmp_path / "pickle")
+    loaded = mapped_pickle.load(tmp_path / "pickle")
     for step in (0, 10**6, 7):
-        assert len(theirs[step].acoustic) == np.sum(stream[step].kinds != Kind.TOKEN)
-        chex.assert_trees_all_equal(theirs[step].dense(), stream[step], strict=True)
+        assert len(loaded[step].acoustic) == np.sum(stream[step].kinds != Kind.TOKEN)
+        chex.assert_trees_all_equal(loaded[step].dense(), stream[step], strict=True)

@@ -29,17 +29,17 @@ def imported(tmp_path_factory):
 def test_it_gives_transformers_logits_and_greedy_text(imported):
     folder = ModelFolder.open(imported)
     params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), folder.params["language_model"])
-    model, prompt = LanguageModel(folder.config.language_model), "The capital of France is"
+    model, prompt = LanguageModel(folder.parts["language_model"]), "The capital of France is"
     tokens = transformers.AutoTokenizer.from_pretrained(NAME)(prompt).input_ids
     assert tokens == folder.text.encode(prompt)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    expected = theirs.generate(torch.tensor([tokens]), max_new_tokens=12, do_sample=False)[
+    reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    expected = reference.generate(torch.tensor([tokens]), max_new_tokens=12, do_sample=False)[
         0
     ].tolist()
-    their_logits = theirs(torch.tensor([expected])).logits[0].detach().numpy()
+    reference_logits = reference(torch.tensor([expected])).logits[0].detach().numpy()
 
     @jax.jit
-    def read(params, token, cache):
+    def prefill(params, token, cache):
         bound = model.with_params(params)
         hidden, cache = bound.prefill(bound.embed_tokens(token), jnp.ones(1, int), cache, 32)
         return bound.text_logits(hidden)[0], cache
@@ -48,10 +48,12 @@ def test_it_gives_transformers_logits_and_greedy_text(imported):
     for index in range(len(expected)):
         if index == len(tokens):
             tokens.append(int(logits[-1].argmax()))
-        result, cache = read(params, np.array([[tokens[index]]]), cache)
+        result, cache = prefill(params, np.array([[tokens[index]]]), cache)
         logits.append(result)
     assert tokens == expected and "Paris" in " ".join(folder.text.decode_words(tokens))
-    assert np.linalg.norm(np.stack(logits) - their_logits) < 1e-4 * np.linalg.norm(their_logits)
+    assert np.linalg.norm(np.stack(logits) - reference_logits) < 1e-4 * np.linalg.norm(
+        reference_logits
+    )
 
 
 def test_it_trains_as_the_backbone_of_both_tasks(imported, smoke, unistream, tmp_path):
@@ -70,29 +72,23 @@ def test_it_trains_as_the_backbone_of_both_tasks(imported, smoke, unistream, tmp
     )
     table = np.asarray(trained.params["unistream"]["embedding"])
     old = base.params["language_model"]["embedding"]
-    assert len(table) > trained.config.unistream.special_tokens.last > old.shape[0]
+    assert len(table) > trained.parts["unistream"].special_tokens.last > old.shape[0]
     np.testing.assert_array_equal(table[: old.shape[0]], np.asarray(old, np.float32))
 
 
 EXPERIMENT = """
 from dataclasses import replace
-from pathlib import Path
-from unistream_jax.unistream.model import HeadConfig
-from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.import_stage import ImportStage
-from unistream_jax.recipes.overrides import load_experiment
-from unistream_jax.unistream.stages import UniStreamStage
-from unistream_jax.train.config import Training
-from unistream_jax.train.lora import Lora
+import unistream_jax as us
+from unistream_jax.unistream import HeadConfig, UniStreamStage
 
 def experiment():
-    smoke = load_experiment(Path({smoke!r}))
+    smoke = us.load_experiment({smoke!r})
     asr, tts = (replace(task, rows=1, row_length=48) for task in smoke["unified"].tasks.values())
     adapted = UniStreamStage(
         name="adapted", start="tokenizer", backbone="text", head=HeadConfig(64, 64, 1), asr=asr,
-        tts=tts, lora=Lora(4), training=Training(10, 2e-3, remat="none", log_every=3),
+        tts=tts, lora=us.Lora(4), training=us.Training(10, 2e-3, remat="none", log_every=3),
         validation_batches=0,
     )
-    text = ImportStage(name="text", source={source!r})
-    return Experiment((*smoke.stages[:4], text, adapted), max_rejected_share=0.5)  # Short rows.
+    text = us.ImportStage(name="text", source={source!r})
+    return us.Experiment((*smoke.stages[:4], text, adapted), max_rejected_share=0.5)
 """

@@ -27,7 +27,9 @@ def example(task, identifier):
     ends = np.cumsum(rng.integers(2, 4, len(words))).tolist()
     speech = rng.normal(size=(ends[-1], 192))
     if task == "asr":
-        return Example(identifier, ASR.build(NETWORK.special_tokens, words, ends, len(speech)), speech)
+        return Example(
+            identifier, ASR.build(NETWORK.special_tokens, words, ends, len(speech)), speech
+        )
     sequence = TTS.build(VOCAB, words, ends, len(speech), voice_frames=2)
     return Example(identifier, sequence, speech, rng.normal(size=(2, 192)))
 

@@ -12,8 +12,7 @@ from unistream_jax.audio.mel import MEL_BINS, MELS_PER_FRAME, clip_mel_magnitude
 from unistream_jax.audio.timebase import FRAME_SAMPLES, Samples
 from unistream_jax.batching import in_groups
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
-from unistream_jax.speech.spectral import SpectralConfig
-from unistream_jax.speech.vibevoice import VibeVoiceConfig
+from unistream_jax.speech.tokenizer import SpeechTokenizerConfig
 from unistream_jax.threads import threaded
 
 _CHUNK_FRAMES = 8
@@ -26,19 +25,14 @@ class BatchEncoder:
     """
 
     def __init__(
-        self,
-        config: SpectralConfig | VibeVoiceConfig,
-        params: PyTree,
-        own_devices: Sequence[jax.Device] = (),
+        self, config: SpeechTokenizerConfig, params: PyTree, own_devices: Sequence[jax.Device] = ()
     ) -> None:
-        tokenizer, self.reads_mel = config.module(), isinstance(config, SpectralConfig)
+        tokenizer, self.reads_mel = config.module(), getattr(config, "on_mel", False)
         method = "encode_mel" if self.reads_mel else "encode"
-        self._per_frame, *step_shape = (
-            (MELS_PER_FRAME, MEL_BINS) if self.reads_mel else (FRAME_SAMPLES,)
-        )
+        self._per_frame, *bins = (MELS_PER_FRAME, MEL_BINS) if self.reads_mel else (FRAME_SAMPLES,)
         # A few waveforms keep a CPU busy, and more would only add padding.
         clips = 64 if self.reads_mel or jax.default_backend() != "cpu" else 8
-        self._shape = (clips, _CHUNK_FRAMES * self._per_frame, *step_shape)
+        self._shape = (clips, _CHUNK_FRAMES * self._per_frame, *bins)
         encoders = {part: weights for part, weights in params.items() if part != "decoder"}
         encoders = jax.tree.map(lambda x: np.asarray(x, np.float32), encoders)
         devices = jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
@@ -53,19 +47,18 @@ class BatchEncoder:
         self._step = jax.jit(step)
 
     def inputs(self, samples: Samples) -> np.ndarray:
+        """Returns a clip in the form that this encoder reads."""
         if self.reads_mel:
             return clip_mel_magnitudes(samples)
         return np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
 
     def __call__(self, clips: Sequence[np.ndarray]) -> list[Float[np.ndarray, "frames features"]]:
-        """Clips of like length share a batch, and the batches go round this host's devices."""
+        """Encodes the clips, batched by length and spread over this host's devices."""
         order = sorted(range(len(clips)), key=lambda index: -len(clips[index]))
         batches = in_groups((clips[index] for index in order), lambda _: 1, self._shape[0])
         work = zip(batches, itertools.cycle(self._params))
         encoded = threaded(lambda each: self._encode(*each), work, len(self._params))
-        results: dict[int, np.ndarray] = dict(
-            zip(order, itertools.chain.from_iterable(encoded), strict=True)
-        )
+        results: dict[int, np.ndarray] = dict(zip(order, itertools.chain(*encoded), strict=True))
         return [results[index] for index in range(len(clips))]
 
     def _encode(self, batch: list[np.ndarray], params: PyTree) -> list[np.ndarray]:

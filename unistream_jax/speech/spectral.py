@@ -30,13 +30,27 @@ _FRAME_VALUES = MELS_PER_FRAME * MEL_BINS
 @register_part("spectral")
 @dataclass(frozen=True)
 class SpectralConfig:
+    """A small speech tokenizer over log-mel frames, which trains from scratch in minutes.
+
+    Attributes:
+        vae_width: The width of the VAE's encoder and decoder.
+        encoder_blocks: The VAE encoder's convolution blocks. With none, it is a linear map.
+        decoder_blocks: The VAE decoder's convolution blocks. With none, it is a linear map.
+        latent_noise: The scale of the noise that training adds to the acoustic latents.
+        fine_width: The width of the semantic encoder's first part, at 37.5 frames/s.
+        fine_blocks: The convolution blocks in that part.
+        coarse_width: The width of its second part, at 7.5 frames/s.
+        coarse_blocks: The convolution blocks in that part.
+        phase_rounds: The iterations of phase reconstruction, where there is no vocoder.
+    """
+
     on_mel: ClassVar[bool] = True  # It decodes to log-mel frames, which a vocoder can play.
     kind: Literal["spectral"] = "spectral"
     vae_width: int = 256
     encoder_blocks: int = 1
     decoder_blocks: int = 3
     latent_noise: float = 0.3
-    fine_width: int = 96  # The semantic encoder's first part, at 37.5 frames/s.
+    fine_width: int = 96
     fine_blocks: int = 2
     coarse_width: int = 192
     coarse_blocks: int = 2
@@ -79,7 +93,7 @@ class _SemanticEncoder(nn.Module):
     @nn.compact
     def __call__(self, log_mel: LogMel) -> Float[Array, "batch frames semantic"]:
         config = self.config
-        # The spectrum's shape apart from its level, so that gain moves only one direction.
+        # The spectrum's shape is separated from its level, so that gain moves only one direction.
         level = log_mel.mean(axis=-1, keepdims=True)
         x = 2 * (log_mel - level) + 0.5 * (level - TYPICAL_LOG_MEL)
         x = StridedConv(config.fine_width, stride=2)(x)
@@ -92,7 +106,10 @@ class _SemanticEncoder(nn.Module):
 
 
 class SpectralTokenizer(SpeechTokenizer):
-    """With `vocoder_config`, the parameters under `vocoder` replace phase reconstruction."""
+    """The network that `SpectralConfig` describes.
+
+    With `vocoder_config`, the parameters under `vocoder` replace phase reconstruction.
+    """
 
     config: SpectralConfig
     vocoder_config: VocoderConfig | None = None
@@ -105,10 +122,6 @@ class SpectralTokenizer(SpeechTokenizer):
         self.semantic = _SemanticEncoder(config)
         if self.vocoder_config:
             self.vocoder = Vocoder(self.vocoder_config)
-
-    @property
-    def latent_noise(self) -> float:
-        return self.config.latent_noise
 
     @property
     def delay(self) -> int:
@@ -158,7 +171,7 @@ class SpectralTokenizer(SpeechTokenizer):
 
 
 def principal_components(log_mel: Float[np.ndarray, "*batch mels bins"]) -> PyTree:
-    """Starting weights for the VAE's linear maps, which alone keep speech intelligible."""
+    """Returns starting weights for the VAE's linear maps, which alone keep speech intelligible."""
     frames = log_mel.reshape(-1, _FRAME_VALUES).astype(np.float64) - TYPICAL_LOG_MEL
     mean = frames.mean(axis=0)
     variances, axes = np.linalg.eigh(np.cov(frames, rowvar=False))

@@ -27,11 +27,20 @@ from unistream_jax.speech.tokenizer import (
 
 @dataclass(frozen=True)
 class WaveformNetwork:
-    """An encoder's shape, from the waveform up. Each stride doubles the width."""
+    """An encoder's architecture, from the waveform up.
+
+    Attributes:
+        filters: The first stage's width. Each stride doubles it.
+        strides: The downsampling factors, whose product is a frame's 3,200 samples.
+        depths: The number of blocks before the first stride and after each one.
+        taps: The kernel size of the convolutions.
+        expansion: The feed-forward layers' inner size, as a multiple of the width.
+        norm_eps: The epsilon of the RMS norms.
+    """
 
     filters: int = 32
     strides: tuple[int, ...] = (2, 2, 4, 5, 5, 8)
-    depths: tuple[int, ...] = (3, 3, 3, 3, 3, 3, 8)  # Blocks before and after each stride.
+    depths: tuple[int, ...] = (3, 3, 3, 3, 3, 3, 8)
     taps: int = 7
     expansion: int = 4
     norm_eps: float = 1e-5
@@ -47,7 +56,14 @@ class WaveformNetwork:
 @register_part("vibevoice")
 @dataclass(frozen=True)
 class VibeVoiceConfig:
-    """The defaults are the released models'. Those for ASR have no decoder."""
+    """VibeVoice's speech tokenizer. The defaults are those of the released models.
+
+    Attributes:
+        acoustic: The acoustic encoder, which the decoder mirrors.
+        semantic: The semantic encoder.
+        decoder: Whether it has a decoder. The released ASR models have none.
+        latent_noise: The scale of the noise that training adds to the acoustic latents.
+    """
 
     kind: Literal["vibevoice"] = "vibevoice"
     acoustic: WaveformNetwork = WaveformNetwork()
@@ -87,12 +103,10 @@ class _Encoder(nn.Module):
     @nn.compact
     def __call__(self, samples: Float[Array, "batch samples"]) -> Float[Array, "batch frames out"]:
         shape, x = self.shape, samples[..., None]
-        for stage, (stride, depth) in enumerate(
-            zip((1, *shape.strides), shape.depths, strict=True)
-        ):
+        for stage, stride in enumerate((1, *shape.strides)):
             spans = 2 if stage else shape.taps
             x = StridedConv(shape.filters << stage, stride, spans, name=f"conv_{stage}")(x)
-            for index in range(depth):
+            for index in range(shape.depths[stage]):
                 x = _Block(shape, name=f"block_{stage}_{index}")(x)
         return StridedConv(self.features, 1, shape.taps, name="head")(x)
 
@@ -115,6 +129,8 @@ class _Decoder(nn.Module):
 
 
 class VibeVoiceTokenizer(SpeechTokenizer):
+    """The network that `VibeVoiceConfig` describes."""
+
     config: VibeVoiceConfig
 
     def setup(self) -> None:
@@ -122,14 +138,6 @@ class VibeVoiceTokenizer(SpeechTokenizer):
         self.semantic = _Encoder(self.config.semantic, SEMANTIC_DIM)
         if self.config.decoder:
             self.decoder = _Decoder(self.config.acoustic)
-
-    @property
-    def latent_noise(self) -> float:
-        return self.config.latent_noise
-
-    @property
-    def delay(self) -> int:
-        return 0
 
     def __call__(self, samples: Float[Array, "batch samples"]) -> None:
         """Touches every parameter."""

@@ -12,42 +12,57 @@ from unistream_jax.data.packing import NO_TARGET, plan_rows, scattered
 from unistream_jax.errors import UserError
 from unistream_jax.schema import require_positive, require_range
 from unistream_jax.speech.tokenizer import ACOUSTIC_DIM, SEMANTIC_DIM
-from unistream_jax.unistream.layouts import (
-    AsrLayout,
-    Interleaved,
-    Kind,
-    TimeAlignedLayout,
-    TtsLayout,
-    Vocabulary,
-)
+from unistream_jax.unistream import layouts
+from unistream_jax.unistream.layouts import AsrLayout, Interleaved, Kind, TtsLayout, Vocabulary
+
+_WORDS_PER_SECOND, _TOKENS_PER_WORD = 2.6, 1.2
+_MEDIAN_SECONDS, _SHORTEST_SECONDS, _LONGEST_SECONDS = 8.0, 3.0, 30.0
+_POSITIONS_PER_SECOND = 30  # No layout needs more.
 
 
 class Rows(NamedTuple):
-    """Sequences of one task, side by side. Only the listed slots cost logits."""
+    """One task's batch: rows into which whole sequences are packed.
+
+    Attributes:
+        tokens: The token at each position. A frame has the placeholder `SpecialTokens.frame`.
+        kinds: What each position holds: 0 for a token, 1 for the voice prompt, 2 for speech.
+        acoustic: The posterior mean of each frame's acoustic latent.
+        semantic: Each frame's semantic feature.
+        segments: 1, 2, ... for a row's sequences, and 0 for padding.
+        positions: The position within the sequence.
+        prefix: The length of the sequence's prefix, which stays visible beside the window.
+        examples: The sequence's id, which keys its noise wherever it is packed.
+        target_slots: The positions that must predict a token. Only these cost logits.
+        targets: The tokens that they must predict.
+        target_mask: Which of the target slots are in use.
+        frame_slots: The positions of the frames that the diffusion head must predict.
+        frame_mask: Which of the frame slots are in use.
+        frame_tokens: The token being said as each of those frames ends, or -1.
+    """
 
     tokens: Int[Any, "*rows length"]
     kinds: Int[Any, "*rows length"]
-    acoustic: Float[Any, "*rows length acoustic"]  # The posterior's mean.
+    acoustic: Float[Any, "*rows length acoustic"]
     semantic: Float[Any, "*rows length semantic"]
-    segments: Int[Any, "*rows length"]  # 1, 2, ... for a row's sequences; 0 for padding.
+    segments: Int[Any, "*rows length"]
     positions: Int[Any, "*rows length"]
     prefix: Int[Any, "*rows length"]
-    examples: UInt32[Any, "*rows length"]  # Keys the noise, wherever the sequence is packed.
+    examples: UInt32[Any, "*rows length"]
     target_slots: Int[Any, "*rows targets"]
     targets: Int[Any, "*rows targets"]
     target_mask: Bool[Any, "*rows targets"]
-    frame_slots: Int[Any, "*rows frames"]  # Frames that the diffusion head must predict.
+    frame_slots: Int[Any, "*rows frames"]
     frame_mask: Bool[Any, "*rows frames"]
-    frame_tokens: Int[Any, "*rows frames"]  # The text under way as each ends, or NO_TARGET.
+    frame_tokens: Int[Any, "*rows frames"]
 
     def sparse(self) -> "Rows":
-        """With the features of frames alone, in the fp16 that they were stored in."""
+        """Keeps the features of frames alone, in the fp16 that they were stored in."""
         frames = self.kinds != Kind.TOKEN
         acoustic, semantic = (x[frames].astype(np.float16) for x in (self.acoustic, self.semantic))
         return self._replace(acoustic=acoustic, semantic=semantic)
 
     def dense(self) -> "Rows":
-        """The inverse of `sparse`."""
+        """Undoes `sparse`."""
         frames = self.kinds != Kind.TOKEN
         acoustic, semantic = (scattered(x, frames) for x in (self.acoustic, self.semantic))
         return self._replace(acoustic=acoustic, semantic=semantic)
@@ -62,16 +77,18 @@ class RowShape(NamedTuple):
 
     @classmethod
     def needed(cls, sequence: Interleaved, predicts_frames: bool) -> "RowShape":
+        """Returns the smallest shape that holds one sequence."""
         targets = len(sequence) - sequence.targets.count(NO_TARGET)
         return cls(len(sequence), targets, predicts_frames * sequence.kinds.count(Kind.SPEECH))
 
     @classmethod
     def used_by(cls, needs: Iterable["RowShape"]) -> "RowShape":
+        """Returns the sum of some sequences' shapes."""
         return cls(*map(sum, zip((0, 0, 0), *needs, strict=True)))
 
     @classmethod
     def holding(cls, rows: Iterable[Iterable["RowShape"]], length: int) -> "RowShape":
-        """The smallest shape for every one of `rows`."""
+        """Returns the smallest shape that holds every one of `rows`."""
         _, targets, frames = map(max, zip((0, 0, 0), *map(cls.used_by, rows), strict=True))
         return cls(length, targets, frames)
 
@@ -87,7 +104,7 @@ class Example:
 
 
 def pack_row(examples: Sequence[Example], shape: RowShape) -> Rows:
-    """One row, without a leading axis. With `shape.frames` 0, no frame is predicted."""
+    """Packs one row, without a batch axis. With `shape.frames` 0, no frame is predicted."""
     tokens, kinds, segments, positions, prefix = np.zeros((5, shape.length), np.int32)
     ids = np.zeros(shape.length, np.uint32)
     targets, spoken = np.full((2, shape.length), NO_TARGET, np.int32)
@@ -135,14 +152,18 @@ def _listed(
 
 
 def stack_rows(rows: Sequence[Rows]) -> Rows:
+    """Stacks rows along a new first axis."""
     return Rows(*map(np.stack, zip(*rows, strict=True)))
 
 
 @dataclass(frozen=True)
 class Source:
-    """The latents that a stage wrote, or a random `hours` of them.
+    """A data set of latents for a task. Its share of the task is its duration times `repeats`.
 
-    Its share of a task is its duration times `repeats`.
+    Attributes:
+        latents: The `LatentsStage` that wrote it.
+        repeats: Its weight in the mixture.
+        hours: Limits it to a random part of this many hours.
     """
 
     latents: str
@@ -156,7 +177,7 @@ class Source:
 @dataclass(frozen=True, kw_only=True)
 class _Task:
     sources: tuple[Source, ...]
-    rows: int  # Per step, over all devices.
+    rows: int
     row_length: int
 
     def __post_init__(self) -> None:
@@ -167,13 +188,32 @@ class _Task:
 
 @dataclass(frozen=True, kw_only=True)
 class AsrTask(_Task):
+    """A stage's ASR data and batch size.
+
+    Attributes:
+        sources: The data sets to mix.
+        rows: The batch size in packed rows, over all devices.
+        row_length: The number of positions in a row. Longer utterances are rejected.
+        layout: How frames and words interleave.
+    """
+
     layout: AsrLayout = AsrLayout()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TtsTask(_Task):
-    layout: TtsLayout = TimeAlignedLayout()
-    # The shares of utterances that train the two weaker guidance branches.
+    """A stage's TTS data and batch size.
+
+    Attributes:
+        sources: The data sets to mix.
+        rows: The batch size in packed rows, over all devices.
+        row_length: The number of positions in a row. Longer utterances are rejected.
+        layout: How words and frames interleave.
+        without_voice: The share of utterances with no voice prompt, for classifier-free guidance.
+        without_voice_and_text: The share with neither a voice prompt nor text.
+    """
+
+    layout: TtsLayout = layouts.TimeAlignedLayout()
     without_voice: float = 0.1
     without_voice_and_text: float = 0.1
 
@@ -182,22 +222,16 @@ class TtsTask(_Task):
         require_range(self, 0, 0.5, "without_voice", "without_voice_and_text")
 
 
-_WORDS_PER_SECOND, _TOKENS_PER_WORD = 2.6, 1.2
-_MEDIAN_SECONDS, _SHORTEST_SECONDS, _LONGEST_SECONDS = 8.0, 3.0, 30.0
-_POSITIONS_PER_SECOND = 30  # No layout needs more.
-
-
 def typical_examples(
     layout: AsrLayout | TtsLayout, vocab: Vocabulary, count: int, row_length: int
 ) -> list[Example]:
-    """Clips of 3 to 30 s, like Emilia's; shorter ones where a row cannot hold those."""
+    """Returns random clips of 3 to 30 s, like Emilia's, or shorter ones if a row needs that."""
     rng, examples = np.random.default_rng(0), list[Example]()
     shrink = min(1, row_length / _POSITIONS_PER_SECOND / _LONGEST_SECONDS)
     features = rng.normal(size=(512, ACOUSTIC_DIM + SEMANTIC_DIM)).astype(np.float32)
     for index in range(count):
-        seconds = np.clip(
-            rng.lognormal(np.log(_MEDIAN_SECONDS), 0.55), _SHORTEST_SECONDS, _LONGEST_SECONDS
-        )
+        seconds = rng.lognormal(np.log(_MEDIAN_SECONDS), 0.55)
+        seconds = np.clip(seconds, _SHORTEST_SECONDS, _LONGEST_SECONDS)
         spoken = max(1, round(shrink * seconds * _WORDS_PER_SECOND))
         sizes = 1 + (rng.random(spoken) < _TOKENS_PER_WORD - 1)
         words = [rng.integers(vocab.text.size, size=size).tolist() for size in sizes]
@@ -217,24 +251,18 @@ def typical_examples(
 
 
 def typical_batch(task: AsrTask | TtsTask, vocab: Vocabulary) -> Rows:
-    """A batch of the task's size, which repeats a few distinct rows."""
+    """Returns a random batch of the task's size, which repeats a few distinct rows."""
     examples = typical_examples(task.layout, vocab, 256, task.row_length)
     rows = packed_batches(examples, 1, task.row_length, isinstance(task, TtsTask))
-    return Rows(
-        *(
-            np.concatenate([parts[i % len(parts)] for i in range(task.rows)])
-            for parts in zip(*rows, strict=True)
-        )
-    )
+    chosen = (rows[index % len(rows)] for index in range(task.rows))
+    return Rows(*map(np.concatenate, zip(*chosen, strict=True)))
 
 
 def packed_batches(examples: list[Example], rows: int, row_length: int, tts: bool) -> list[Rows]:
-    """As many whole batches as `examples` fill, packed as in training."""
+    """Returns as many whole batches as `examples` fill, packed as in training."""
     needs = [RowShape.needed(example.sequence, tts) for example in examples]
     rng = np.random.default_rng(0)
     plan = plan_rows([need.length for need in needs], row_length, rng)
     shape = RowShape.holding(([needs[i] for i in row] for row in plan), row_length)
-    packed = [
-        pack_row([examples[i] for i in plan[row]], shape) for row in rng.permutation(len(plan))
-    ]
+    packed = [pack_row([examples[i] for i in plan[n]], shape) for n in rng.permutation(len(plan))]
     return [stack_rows(packed[n : n + rows]) for n in range(0, len(packed) - rows + 1, rows)]

@@ -11,7 +11,17 @@ from unistream_jax.unistream.student import MeanFlowHeadConfig
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A whole Uni-Stream model. A layout is None for a task that it was not trained on."""
+    """A whole Uni-Stream model.
+
+    Attributes:
+        speech_tokenizer: The frozen network that maps audio to latents and back.
+        unistream: The transformer and its heads.
+        asr: The ASR layout, or None if the model was not trained for ASR.
+        tts: The TTS layout, or None if the model was not trained for TTS.
+        sampling: The default settings for TTS.
+        mean_flow_head: A distilled student, which replaces the diffusion head in inference.
+        vocoder: A trained vocoder, for a speech tokenizer that decodes to log-mel frames.
+    """
 
     speech_tokenizer: SpeechTokenizerConfig
     unistream: UniStreamConfig

@@ -1,4 +1,4 @@
-"""The cosine noise schedule and its DPM-Solver++ sampler. Always in fp32."""
+"""The cosine noise schedule and its DPM-Solver++ sampler, both in fp32."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ NOISE = np.sqrt(1 - _signal_variance()).astype(np.float32)
 
 
 def schedule_at(t: Float[Array, "*batch"]) -> tuple[Array, Array, Array]:
-    """The signal a, the noise s and the time between steps at which s / (a + s) is `t`."""
+    """Returns the signal a, the noise s and the time step at which s / (a + s) is `t`."""
     norm = jnp.hypot(1 - t, t)
     a, s = (1 - t) / norm, t / norm
     angle = jnp.arccos(a * float(np.cos(np.pi / 2 * _OFFSET / (1 + _OFFSET))))
@@ -36,12 +36,13 @@ def add_noise(
     times: Int[Array, "*batch"],
     prediction: Prediction,
 ) -> tuple[Float[Array, "*batch latent"], Float[Array, "*#batch latent"]]:
-    """The noisy latent, and what the head should predict from it."""
+    """Returns the noisy latent, and what the head should predict from it."""
     a, s = jnp.asarray(SIGNAL)[times, None], jnp.asarray(NOISE)[times, None]
     return a * clean + s * noise, a * noise - s * clean if prediction == "velocity" else clean
 
 
 def solver_times(steps: int) -> Int[np.ndarray, " steps"]:
+    """Returns the time steps at which the solver evaluates the head, from the noisiest down."""
     return np.linspace(0, TIMES - 1, steps + 1).round()[:0:-1].astype(np.int32)
 
 
@@ -53,7 +54,7 @@ def solve(
     prediction: Prediction,
     unroll: bool = False,
 ) -> Float[Array, "*batch latent"]:
-    """Second-order multistep DPM-Solver++. `conditions` has one entry per solver time."""
+    """Runs second-order multistep DPM-Solver++. `conditions` has one entry per solver time."""
     times = solver_times(steps)
     a, s = SIGNAL[times].astype(np.float64), NOISE[times].astype(np.float64)
     h = np.diff(np.log(a / s))

@@ -1,41 +1,32 @@
-"""From stored latents to Uni-Stream's batches. Batch `n` depends on `n` alone."""
+"""Builds Uni-Stream's batches from stored latents. Batch `n` depends on `n` alone."""
 
 import functools
 import math
 import operator
-import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import grain
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import Float
 
-from unistream_jax.audio.timebase import FRAME_RATE, Samples, frames_until
-from unistream_jax.data import costs
+from unistream_jax.audio.timebase import FRAME_RATE, frames_until
 from unistream_jax.data.index import SpeakerIndex
 from unistream_jax.data.labels import Label
-from unistream_jax.data.packed_source import (
-    _ENDLESS,
-    CHUNK_STEPS,
-    PackedSource,
-    Plan,
-    dealt_rows,
-)
+from unistream_jax.data.packed_source import CHUNK_STEPS, PackedSource, Plan, dealt_rows
 from unistream_jax.data.packing import plan_rows
 from unistream_jax.data.rejections import DataRequirement, Sample
 from unistream_jax.data.shards import DataSet, Split
 from unistream_jax.data.share import Share
-from unistream_jax.errors import NO_TIMESTAMPS, NO_TRANSCRIPT, CutOffWarning, Rejected, UserError
+from unistream_jax.errors import NO_TIMESTAMPS, NO_TRANSCRIPT, Rejected, UserError
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import Run
 from unistream_jax.speech.tokenizer import ACOUSTIC_DIM, SEMANTIC_DIM
 from unistream_jax.text.casing import normal_case
 from unistream_jax.text.tokenizer import TextTokenizer
-from unistream_jax.text.words import MAX_WORD_CHARACTERS
 from unistream_jax.train.feed import Feed, readers_for
 from unistream_jax.unistream.batches import (
     AsrTask,
@@ -47,18 +38,20 @@ from unistream_jax.unistream.batches import (
     stack_rows,
 )
 from unistream_jax.unistream.layouts import Interleaved, SpecialTokens, Vocabulary
-from unistream_jax.unistream.session import StreamingModel
-from unistream_jax.weights.model_folder import ModelFolder
 
-_HEADROOM = 1.04  # For blocks that are not counted, over the fullest row of those that are.
+_HEADROOM = 1.04  # Rows of blocks that are planned later may be this much fuller.
 _IDS_PER_BLOCK = 1 << 13
+_MIN_TTS_DRAWS = 4096
+_SHORTEST_STEP_SECONDS = 0.008
 
 
 def encode_latents(latents: Float[np.ndarray, "frames features"]) -> bytes:
+    """Returns the stored form of an utterance's latents, in fp16."""
     return latents.astype("<f2").tobytes()
 
 
 def read_latents(split: Split, index: int) -> Float[np.ndarray, "frames features"]:
+    """Returns each frame's acoustic latent, followed by its semantic feature."""
     stored = np.frombuffer(split.read("latents", index), "<f2")
     return stored.reshape(-1, ACOUSTIC_DIM + SEMANTIC_DIM)
 
@@ -70,7 +63,7 @@ def lay_out(
     voice_frames: int = 0,
     with_text: bool = True,
 ) -> Interleaved:
-    """An utterance's sequence, which may be longer than a row. Raises `Rejected`."""
+    """Returns an utterance's sequence, which may be longer than a row, or raises `Rejected`."""
     if label.words is None:
         raise Rejected(NO_TIMESTAMPS if label.text else NO_TRANSCRIPT)
     encoded = map(vocab.text.encode_word, normal_case([word.text for word in label.words]))
@@ -82,7 +75,7 @@ def lay_out(
     return task.layout.build(vocab, words, ends, frames, voice_frames, with_text)
 
 
-def require_fit(sequence: Interleaved, task: AsrTask | TtsTask) -> None:
+def _require_fit(sequence: Interleaved, task: AsrTask | TtsTask) -> None:
     if len(sequence) > task.row_length:
         raise Rejected(f"longer than a row of {task.row_length}")
 
@@ -105,7 +98,9 @@ class _Entry(NamedTuple):
 
 
 class RowSource(PackedSource[_Entry]):
-    """A split with fewer than `min_draws` utterances is planned several times over, so that each
+    """The packed rows of one task from one split.
+
+    A split with fewer than `min_draws` utterances is planned several times over, so that each
     utterance meets several voice prompts and guidance conditions.
     """
 
@@ -121,7 +116,7 @@ class RowSource(PackedSource[_Entry]):
         min_draws: int = 0,
         hours: float | None = None,
     ) -> None:
-        self._task, self._lexicon = task, Vocabulary(special_tokens, text)
+        self._task, self._vocab = task, Vocabulary(special_tokens, text)
         name = f"{split.folder.parent.name}/{split.name}/{type(task).__name__}"
         self._first_id, self._seed, self._min_draws = zlib.crc32(name.encode()), seed, min_draws
         self.shape, self._positions, self._frames = RowShape(task.row_length, 0, 0), 0, 0
@@ -140,7 +135,7 @@ class RowSource(PackedSource[_Entry]):
         self._frames += sum(entry.draw.label.frames for row in rows for entry in row)
 
     def _fitted(self, rows: list[list[_Entry]]) -> list[list[_Entry]]:
-        """A row with more targets or frames than `shape` becomes two."""
+        """Splits each row that has more targets or frames than `shape`."""
         fitted = []
         for row in rows:
             if not any(map(operator.gt, _used(row), self.shape)):
@@ -153,7 +148,7 @@ class RowSource(PackedSource[_Entry]):
 
     @functools.cached_property
     def _speakers(self) -> SpeakerIndex:
-        """Kept here, so that worker processes get the table and need not each sort the index."""
+        """The speaker index, cached so that worker processes need not each sort it."""
         return self.split.speakers
 
     @property
@@ -174,7 +169,7 @@ class RowSource(PackedSource[_Entry]):
                 if 0 < (excess := len(sequence) - self._task.row_length) < len(draw.voice_frames):
                     draw = draw._replace(voice_frames=draw.voice_frames[:-excess])
                     sequence = self._sequence(draw)
-                require_fit(sequence, self._task)
+                _require_fit(sequence, self._task)
             except Rejected as reason:
                 rejections[str(reason)] += attempt < len(labels)
                 continue
@@ -191,9 +186,9 @@ class RowSource(PackedSource[_Entry]):
         task, label = self._task, labels[index]
         if isinstance(task, AsrTask):
             return _Draw(index, label)
-        chance = rng.random()
-        if chance < task.without_voice_and_text + task.without_voice:
-            return _Draw(index, label, with_text=chance >= task.without_voice_and_text)
+        uniform = rng.random()
+        if uniform < task.without_voice_and_text + task.without_voice:
+            return _Draw(index, label, with_text=uniform >= task.without_voice_and_text)
         alone = not near or labels[near[0]].id == labels[near[-1]].id
         same_speaker = self._speakers.of(index) if alone else near
         for _ in range(16 if len(same_speaker) else 0):
@@ -209,10 +204,10 @@ class RowSource(PackedSource[_Entry]):
 
     def _sequence(self, draw: _Draw) -> Interleaved:
         conditions = len(draw.voice_frames), draw.with_text
-        return lay_out(self._task, self._lexicon, draw.label, *conditions)
+        return lay_out(self._task, self._vocab, draw.label, *conditions)
 
     def examples(self, row: int, with_voice: bool = True, with_text: bool = True) -> list[Example]:
-        """The options withhold a condition from every example that has it."""
+        """Returns a row's examples. The options drop a condition from each one that has it."""
         examples, (split, entries) = [], self.entries(row)
         for identifier, draw, sequence, _ in entries:
             if not (with_voice and with_text):
@@ -229,6 +224,7 @@ class RowSource(PackedSource[_Entry]):
         return examples
 
     def row(self, row: int, shape: RowShape) -> Rows:
+        """Returns one packed row, without a batch axis."""
         return pack_row(self.examples(row), shape)
 
 
@@ -237,17 +233,14 @@ def _used(entries: list[_Entry]) -> RowShape:
 
 
 class BranchSource(RowSource):
-    """A row has a leading axis of the three guidance branches, with the same frames in each."""
+    """A source whose rows hold the same frames under each of the three guidance branches."""
 
     def row(self, row: int, shape: RowShape) -> Rows:
         branches = (True, True), (False, True), (False, False)
         return stack_rows([pack_row(self.examples(row, *branch), shape) for branch in branches])
 
 
-Batch = dict[str, Rows]
-
-
-def common_shape(sources: Sequence[RowSource]) -> RowShape:
+def _common_shape(sources: Sequence[RowSource]) -> RowShape:
     return RowShape(*map(int, np.max([source.shape for source in sources], axis=0)))
 
 
@@ -258,8 +251,8 @@ def training_stream(
     seed: int,
     share: Share = Share(),
 ) -> grain.MapDataset[Rows]:
-    """Endless batches in which each source's part of the audio is its duration times repeats."""
-    shape = common_shape(sources)
+    """Returns endless batches. Each source's share of the audio is its duration times repeats."""
+    shape = _common_shape(sources)
     weights = [r * s.seconds / s.seconds_per_row for s, r in zip(sources, repeats, strict=True)]
     dealt = dealt_rows(sources, weights, rows, seed, share)
     return dealt.map(lambda batch: stack_rows([source.row(row, shape) for source, row in batch]))
@@ -268,8 +261,8 @@ def training_stream(
 def validation_batches(
     sources: Sequence[RowSource], rows: int, count: int, share: Share = Share()
 ) -> list[Rows]:
-    """`count` batches that hold no row twice; empty rows fill them where the data runs out."""
-    shape = common_shape(sources)
+    """Returns `count` batches with no row twice. Empty rows pad them where the data runs out."""
+    shape = _common_shape(sources)
     listed = [(source, row) for source in sources for row in range(len(source.first_rows))]
     every_row = grain.MapDataset.source(listed).shuffle(0)
 
@@ -282,31 +275,17 @@ def validation_batches(
     return [stack_rows([row(n * rows + i) for i in share.of(rows)]) for n in range(count)]
 
 
-def each_task(change: Callable[[Rows], Rows], batch: Batch | Rows) -> Batch | Rows:
-    return change(batch) if isinstance(batch, Rows) else {t: change(x) for t, x in batch.items()}
-
-
-def join_tasks(streams: Mapping[str, grain.MapDataset[Rows]]) -> grain.MapDataset[Batch]:
-    """Each batch holds every task's own rows, so that heads and teachers see only theirs."""
-    return _ENDLESS.map(lambda n: {task: stream[n] for task, stream in streams.items()})
-
-
-_MIN_TTS_DRAWS = 4096
-_PREVIEW_PARAMETERS = 100e6  # A second copy of a larger model might not fit beside the training.
-_SHORTEST_STEP_SECONDS = 0.008
-
-
-def input_seconds(tasks: Mapping[str, AsrTask | TtsTask]) -> float:
-    """The CPU time that one whole batch of these tasks takes to build."""
-    return costs.PACKED_POSITION * sum(task.rows * task.row_length for task in tasks.values())
-
-
-def row_demand(
+def row_requirement(
     stage: str, prefix: str, task: AsrTask | TtsTask, vocab: Vocabulary, sample: Sample
 ) -> DataRequirement:
-    """`prefix` starts the names of the task's settings. It is "" where the layout is given."""
+    """Returns the limits that a task puts on its data, and the overrides that raise them.
+
+    `prefix` starts the names of the task's settings. It is "" where the layout is fixed.
+    """
     block_limits = ("max_block_tokens", "max_block_frames") if prefix else ()
     names = [name for name in block_limits if hasattr(task.layout, name)]
+    limits = {"row_length": task.row_length}
+    limits |= {f"layout.{name}": getattr(task.layout, name) for name in names}
 
     @functools.cache
     def changed(row_length: int, *values: int) -> Any:
@@ -316,85 +295,71 @@ def row_demand(
 
     def require(label: Label, *values: int) -> None:
         # A voice prompt is cut to fit, down to one frame.
-        require_fit(lay_out(changed(*values), vocab, label, voice_frames=1), changed(*values))
+        _require_fit(lay_out(changed(*values), vocab, label, voice_frames=1), changed(*values))
 
-    limits = {"row_length": task.row_length} | {
-        f"layout.{n}": getattr(task.layout, n) for n in names
-    }
-    return DataRequirement(
-        stage, sample, {f"{stage}.{prefix}{n}": x for n, x in limits.items()}, require
-    )
+    overrides = {f"{stage}.{prefix}{name}": value for name, value in limits.items()}
+    return DataRequirement(stage, sample, overrides, require)
 
 
-def feed_of_rows(feed: Feed, sources: Sequence[RowSource]) -> Feed:
-    """With the readers and the workers' settings that suit packed rows from these sources."""
+def _each_task(change: Callable[[Rows], Rows], batch: dict[str, Rows] | Rows) -> Any:
+    return change(batch) if isinstance(batch, Rows) else {t: change(x) for t, x in batch.items()}
+
+
+def for_packed_rows(feed: Feed, sources: Sequence[RowSource]) -> Feed:
+    """Returns the feed with the reader and worker settings that suit these sources."""
     return replace(
         feed,
         readers=readers_for(source.split.folder for source in sources),
         shortest_step_seconds=_SHORTEST_STEP_SECONDS,
         chunk_steps=CHUNK_STEPS if any(source.in_blocks for source in sources) else 1,
-        shrink=functools.partial(each_task, Rows.sparse),
-        restore=functools.partial(each_task, Rows.dense),
+        shrink=functools.partial(_each_task, Rows.sparse),
+        restore=functools.partial(_each_task, Rows.dense),
     )
 
 
-@dataclass(frozen=True)
-class UniStreamFeeder:
-    run: Run
-    stage: str
-    tasks: Mapping[str, AsrTask | TtsTask]
-    start: ModelFolder
+def task_feed(
+    run: Run,
+    stage: str,
+    tasks: Mapping[str, AsrTask | TtsTask],
+    vocab: Vocabulary,
+    share: Share,
+    validation_count: int,
+) -> Feed:
+    """Returns a stage's batches, each of which maps a task's name to that task's rows."""
+    streams, held_out, report, every_source, seed = {}, {}, {}, [], run.seed(stage)
 
-    def feed(self, share: Share, held_out_batches: int, previews: bool) -> Feed:
-        streams, held_out, report, every_source = {}, {}, {}, []
-        for name, task in self.tasks.items():
-            sources = self._sources(task, "train")
-            every_source += sources
-            for source, settings in zip(sources, task.sources, strict=True):
-                report[f"{name} from {settings.latents}"] = self._report(name, source)
-            repeats, seed = [source.repeats for source in task.sources], self.run.seed(self.stage)
-            streams[name] = training_stream(sources, repeats, task.rows, seed, share)
-            if usable := [source for source in self._sources(task, "validation") if len(source)]:
-                held_out[name] = validation_batches(usable, task.rows, held_out_batches, share)
-        validation = [
-            dict(zip(held_out, b, strict=True)) for b in zip(*held_out.values(), strict=True)
-        ]
-        small = sum(map(math.prod, self.start.config.shapes().values())) < _PREVIEW_PARAMETERS
-        preview = self._preview if previews and small and "tts" in self.tasks else None
-        feed = Feed(join_tasks(streams), validation, preview, report=report)
-        return feed_of_rows(feed, every_source)
-
-    def _preview(self, params: PyTree) -> dict[str, Samples]:
-        labels = DataSet(self.run.output(self.tasks["tts"].sources[0].latents))["train"].labels
-        text = next(label.text for label in labels if label.words)
-        words = [x for x in normal_case(text.split())[:8] if len(x) <= MAX_WORD_CHARACTERS]
-        folder = replace(self.start, params=self.start.params | {"unistream": params})
-        with warnings.catch_warnings(category=CutOffWarning, action="ignore"):
-            return {"speech": StreamingModel(folder).synthesize(" ".join(words))}
-
-    def _sources(self, task: AsrTask | TtsTask, split: str) -> list[RowSource]:
-        assert self.start.config.unistream is not None
-        special_tokens, seed = self.start.config.unistream.special_tokens, self.run.seed(self.stage)
-        min_draws = _MIN_TTS_DRAWS if isinstance(task, TtsTask) and split == "train" else 0
+    def open_sources(task: AsrTask | TtsTask, split: str) -> list[RowSource]:
+        draws = _MIN_TTS_DRAWS if isinstance(task, TtsTask) and split == "train" else 0
         return [
-            RowSource(
-                data[split], task, self.start.text, special_tokens, seed, min_draws, source.hours
-            )
-            for source in task.sources
-            if split in (data := DataSet(self.run.output(source.latents))).splits
+            RowSource(data[split], task, vocab.text, vocab.special_tokens, seed, draws, x.hours)
+            for x in task.sources
+            if split in (data := DataSet(run.output(x.latents))).splits
         ]
 
-    def _report(self, task: str, source: RowSource) -> dict[str, object]:
-        if not len(source):
-            raise UserError(f"{source.split.folder}: no {task} example is left; {source.rejected}")
-        say(
-            f"{self.stage}: {task} has {source.utterances} examples, "
-            f"{source.seconds / 3600:.2f} h, {source.padding:.1%} padding; {source.rejected}"
-        )
-        return {
-            "examples": source.utterances,
-            "rejected": source.rejections,
-            "rejected_among": source.sampled,
-            "rows": len(source),
-            "padding": source.padding,
-        }
+    for name, task in tasks.items():
+        every_source += (sources := open_sources(task, "train"))
+        for source, settings in zip(sources, task.sources, strict=True):
+            report[f"{name} from {settings.latents}"] = _report(stage, name, source)
+        repeats = [source.repeats for source in task.sources]
+        streams[name] = training_stream(sources, repeats, task.rows, seed, share)
+        if usable := [source for source in open_sources(task, "validation") if len(source)]:
+            held_out[name] = validation_batches(usable, task.rows, validation_count, share)
+    training = grain.MapDataset.range(2**31).map(lambda n: {t: x[n] for t, x in streams.items()})
+    validation = [dict(zip(held_out, x, strict=True)) for x in zip(*held_out.values(), strict=True)]
+    return for_packed_rows(Feed(training, validation, report=report), every_source)
+
+
+def _report(stage: str, task: str, source: RowSource) -> dict[str, object]:
+    if not len(source):
+        raise UserError(f"{source.split.folder}: no {task} example is left; {source.rejected}")
+    say(
+        f"{stage}: {task} has {source.utterances} examples, "
+        f"{source.seconds / 3600:.2f} h, {source.padding:.1%} padding; {source.rejected}"
+    )
+    return {
+        "examples": source.utterances,
+        "rejected": source.rejections,
+        "rejected_among": source.sampled,
+        "rows": len(source),
+        "padding": source.padding,
+    }

@@ -18,7 +18,7 @@ from unistream_jax.text.tokenizer import TextTokenizer
 
 @dataclass(frozen=True)
 class SpecialTokens:
-    """Token ids. The defaults are VibeVoice's, and spare rows of Qwen's table for the new ones."""
+    """The special tokens' ids. The defaults are VibeVoice's, and spare rows of Qwen's table."""
 
     eos: int = 151643
     listen_start: int = 151646
@@ -34,22 +34,23 @@ class SpecialTokens:
 
     @classmethod
     def after(cls, text_tokens: int) -> Self:
-        """Markers that follow a tokenizer's own ids, so that no text can spell one."""
+        """Returns ids that follow a tokenizer's own, so that no text can spell one."""
         return cls(*range(text_tokens, text_tokens + len(fields(cls))))
 
     @classmethod
     def for_table(cls, rows: int, text_tokens: int) -> Self:
-        """For a pretrained table: VibeVoice's where it has Qwen's spare rows, or else new ones."""
+        """Returns VibeVoice's ids for a table with Qwen's spare rows, or else new ones."""
         qwen = cls()
         return qwen if text_tokens <= qwen.asr_task <= qwen.last < rows else cls.after(text_tokens)
 
     @property
     def last(self) -> int:
+        """The largest id."""
         return max(astuple(self))
 
 
 class Vocabulary(NamedTuple):
-    """All that a model's tokens can be."""
+    """A model's special tokens and text tokenizer."""
 
     special_tokens: SpecialTokens
     text: TextTokenizer
@@ -65,21 +66,19 @@ class Kind(enum.IntEnum):
 
 @dataclass
 class Interleaved:
-    """`targets[i]` is the token that position `i` must predict. Frames come in their own order."""
+    """A sequence of tokens and frame placeholders. Position `i` must predict `targets[i]`."""
 
     tokens: list[int] = field(default_factory=list)
     kinds: list[Kind] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
     spoken: list[int] = field(default_factory=list)  # Per TTS frame: the token said as it ends.
-    prefix: int = 0  # This many positions at the start stay visible for ever.
+    prefix: int = 0  # This many positions at the start stay visible beside the window.
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(
-        self, tokens: Iterable[int], kind: Kind = Kind.TOKEN, supervised: bool = False
-    ) -> "Interleaved":
-        """With `supervised`, each token is the target of the position before it."""
+    def add(self, tokens: Iterable[int], kind: Kind = Kind.TOKEN, supervised: bool = False) -> Self:
+        """Appends tokens. With `supervised`, each is the target of the position before it."""
         tokens = list(tokens)
         self.tokens += tokens
         self.kinds += [kind] * len(tokens)
@@ -93,10 +92,16 @@ class Interleaved:
 @register_part("unistream/asr")
 @dataclass(frozen=True)
 class AsrLayout:
-    """Step `k` owns the words that end in frames `k * frames + 1 .. (k + 1) * frames`.
+    """The ASR sequence: each block of frames is followed by the words that ended in it.
 
-    The audio runs `lookahead` frames ahead of that. The last step has fewer frames than it is due,
-    perhaps none; it is marked, and owns all remaining words.
+    Step `k` emits the words that end in frames `k * frames + 1 .. (k + 1) * frames`. The last step
+    has fewer frames than it is due, perhaps none. It is marked, and emits all remaining words.
+
+    Attributes:
+        frames: The number of frames in a block, at 7.5 frames/s.
+        lookahead: The number of frames by which the audio runs ahead of the words.
+        max_block_tokens: The most tokens that a step may emit. Training rejects longer blocks.
+        window: The sliding attention window, in positions.
     """
 
     frames: int = 4
@@ -109,24 +114,25 @@ class AsrLayout:
         require_range(self, 0, 1024, "lookahead")
 
     def frames_due(self, step: int) -> int:
+        """Returns the number of new frames that a step reads."""
         return self.frames + (self.lookahead if step == 0 else 0)
 
     def is_last(self, step: int, frames: int) -> bool:
+        """Returns whether a step with this many frames ends the stream."""
         return frames < self.frames_due(step)
 
     def add_audio(
         self, out: Interleaved, special_tokens: SpecialTokens, step: int, frames: int
     ) -> Interleaved:
-        """Everything that the model reads before it writes step `step`'s words."""
+        """Appends all that the model reads before it emits a step's words."""
         if step == 0:
             out.add([special_tokens.asr_task]).prefix = 1
+        end = special_tokens.input_end if self.is_last(step, frames) else special_tokens.listen_end
         out.add([special_tokens.listen_start]).add([special_tokens.frame] * frames, Kind.SPEECH)
-        return out.add(
-            [special_tokens.input_end if self.is_last(step, frames) else special_tokens.listen_end]
-        )
+        return out.add([end])
 
     def terminator(self, special_tokens: SpecialTokens, step: int, frames: int) -> int:
-        """The token that follows a step's words."""
+        """Returns the token that follows a step's words."""
         return special_tokens.eos if self.is_last(step, frames) else special_tokens.chunk_end
 
     def build(
@@ -136,7 +142,7 @@ class AsrLayout:
         ends: Sequence[int],
         frames: int,
     ) -> Interleaved:
-        """`ends[i]` is the number of frames that must be read to hear all of word `i`."""
+        """Returns an utterance's sequence. Word `i` ends within the first `ends[i]` frames."""
         out, word = Interleaved(), 0
         for step in itertools.count():
             count = min(frames, self.frames_due(step))
@@ -160,7 +166,7 @@ PendingWords = deque[Sequence[int]]
 
 @dataclass(frozen=True)
 class Block:
-    """Text to read before the next speech. `frames` is None where the model decides the length."""
+    """The text that precedes some speech. `frames` is None where the model decides the length."""
 
     text: list[int]
     frames: int | None
@@ -169,7 +175,9 @@ class Block:
 
 @dataclass(frozen=True, kw_only=True)
 class _TtsLayout(abc.ABC):
-    voice_frames: int = 75  # The longest voice prompt; a longer one is cut.
+    """A TTS sequence: a prefix with the voice prompt, then blocks of text and speech in turn."""
+
+    voice_frames: int = 75
     window: int = 2048
 
     @abc.abstractmethod
@@ -178,22 +186,23 @@ class _TtsLayout(abc.ABC):
 
     @abc.abstractmethod
     def frame_limit(self, tokens_read: int, frames_spoken: int) -> int:
-        """When to cut off a block that the model does not end by itself."""
+        """Returns the frame count at which a block is cut off, if the model does not end it."""
 
     @abc.abstractmethod
     def _block_frames(self, blocks: list[Block], ends: Sequence[int], frames: int) -> list[int]:
-        """How an utterance's frames are shared among its blocks."""
+        """Returns each block's share of an utterance's frames."""
 
     @property
     def max_text_tokens(self) -> float:
-        """Where text runs ahead of its speech, it must stay in view at up to 4 frames a token."""
+        """The longest text that stays in the window until it is spoken, at 4 frames a token."""
         return self.window // 5
 
     def other_ends(self, special_tokens: SpecialTokens) -> tuple[int, ...]:
-        """The tokens beside `speech_end` with which the model may stop speaking."""
+        """Returns the tokens beside `speech_end` with which the model may end its speech."""
         return ()
 
     def prefix(self, vocab: Vocabulary, voice_frames: int, with_text: bool = True) -> Interleaved:
+        """Returns the task token and the voice prompt, which stay visible throughout."""
         out = Interleaved().add([vocab.special_tokens.tts_task])
         if voice_frames:
             _add_voice(out, vocab.special_tokens, voice_frames)
@@ -203,7 +212,7 @@ class _TtsLayout(abc.ABC):
     def open_block(
         self, out: Interleaved, special_tokens: SpecialTokens, block: Block, with_text: bool
     ) -> Interleaved:
-        """Everything that the model reads before it speaks; `speech_end` follows the frames."""
+        """Appends all that the model reads before a block's frames, which `speech_end` follows."""
         return out.add([*(block.text if with_text else ()), special_tokens.speech_start])
 
     def build(
@@ -215,7 +224,7 @@ class _TtsLayout(abc.ABC):
         voice_frames: int = 0,
         with_text: bool = True,
     ) -> Interleaved:
-        """`ends[i]` is the number of frames that must be spoken to say all of word `i`."""
+        """Returns an utterance's sequence. Word `i` ends within the first `ends[i]` frames."""
         if not words:
             raise Rejected("no words")
         special_tokens, pending = vocab.special_tokens, deque(words)
@@ -241,7 +250,7 @@ def _add_voice(out: Interleaved, special_tokens: SpecialTokens, frames: int) -> 
 
 
 def _spoken_tokens(words: Sequence[Sequence[int]], ends: Sequence[int], frames: int) -> list[int]:
-    """For each frame, the token under way at its end. A word's tokens share its time evenly."""
+    """Returns the token being said as each frame ends. A word's tokens share its time evenly."""
     spoken: list[int] = []
     for word, end in zip(words, ends, strict=True):
         count = end - 1 - len(spoken)
@@ -252,14 +261,22 @@ def _spoken_tokens(words: Sequence[Sequence[int]], ends: Sequence[int], frames: 
 @register_part("unistream/time_aligned")
 @dataclass(frozen=True, kw_only=True)
 class TimeAlignedLayout(_TtsLayout):
-    """A block speaks `words` words and shows `lookahead` more, which return in the next block."""
+    """The paper's TTS sequence: each block of words is followed by those words' own frames.
+
+    Attributes:
+        words: The number of words that a block speaks.
+        lookahead: The number of further words that it shows, which return in the next block.
+        max_block_frames: The most frames that a block may have. Training rejects longer blocks.
+        pad_blocks: Pads the last blocks with `input_end`, so that all blocks have one shape and a
+            small model can tell whether its last block holds one word or two.
+        voice_frames: The longest voice prompt, in frames. A longer one is cut.
+        window: The sliding attention window, in positions.
+    """
 
     kind: Literal["time_aligned"] = "time_aligned"
     words: int = 2
     lookahead: int = 2
     max_block_frames: int = 32
-    # Puts `input_end` in each place for which the text has no word left. All blocks then have one
-    # shape, and a small model can tell whether its last block holds one word or two.
     pad_blocks: bool = False
 
     def __post_init__(self) -> None:
@@ -299,7 +316,15 @@ class TimeAlignedLayout(_TtsLayout):
 @register_part("unistream/fixed_ratio")
 @dataclass(frozen=True, kw_only=True)
 class FixedRatioLayout(_TtsLayout):
-    """`tokens` tokens, then `frames` frames. When the text has ended, speech runs to its end."""
+    """A TTS sequence that alternates text and speech in a fixed ratio, until the text ends.
+
+    Attributes:
+        tokens: The number of text tokens in a block.
+        frames: The number of frames that follow each block but the last.
+        max_frames_per_token: The most frames for each token of the text, after which TTS stops.
+        voice_frames: The longest voice prompt, in frames. A longer one is cut.
+        window: The sliding attention window, in positions.
+    """
 
     kind: Literal["fixed_ratio"] = "fixed_ratio"
     tokens: int = 5
@@ -334,7 +359,13 @@ class FixedRatioLayout(_TtsLayout):
 @register_part("unistream/stock")
 @dataclass(frozen=True, kw_only=True)
 class StockLayout(_TtsLayout):
-    """VibeVoice's own prompt, for one speaker: all the text, then all the speech."""
+    """VibeVoice's own TTS sequence for one speaker: all the text, then all the speech.
+
+    Attributes:
+        instruction: The system prompt.
+        voice_frames: The longest voice prompt, in frames. A longer one is cut.
+        window: The sliding attention window, in positions.
+    """
 
     kind: Literal["stock"] = "stock"
     voice_frames: int = 225
@@ -362,7 +393,7 @@ class StockLayout(_TtsLayout):
     def take_block(self, vocab: Vocabulary, words: PendingWords, closed: bool) -> Block | None:
         if not closed:
             return None
-        # Encoded anew as one line, since a last punctuation mark and the newline share a token.
+        # The line is encoded whole, since a last punctuation mark shares a token with the newline.
         line = " ".join(vocab.text.decode_words([token for word in words for token in word]))
         words.clear()
         pieces = " Text input:\n", f" Speaker 0: {line}\n", " Speech output:\n"

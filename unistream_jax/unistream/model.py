@@ -23,7 +23,14 @@ Prediction = Literal["velocity", "clean"]
 
 @dataclass(frozen=True)
 class HeadConfig:
-    """The diffusion head. Small ones learn faster when they predict the clean latent."""
+    """The diffusion head's architecture.
+
+    Attributes:
+        width: The size of its residual stream.
+        hidden: The inner size of each feed-forward layer (`mlp_dim`).
+        layers: The number of layers.
+        prediction: What it predicts. Small heads learn faster from `clean` latents.
+    """
 
     width: int
     hidden: int
@@ -37,13 +44,17 @@ class HeadConfig:
 @register_part("unistream/model")
 @dataclass(frozen=True)
 class UniStreamConfig(LanguageModelConfig):
-    """An imported ASR model has no `head`. Training adds rows for markers beyond the table."""
+    """The Uni-Stream network's architecture: a language model's, with a diffusion head.
+
+    Attributes:
+        head: The diffusion head. An imported ASR model has none.
+        special_tokens: The ids of the tokens that the layouts use.
+    """
 
     head: HeadConfig | None
     special_tokens: SpecialTokens = SpecialTokens()
 
     def init_params(self, key: PRNGKeyArray) -> PyTree:
-
         return UniStream(self).init_params(key)
 
     def fits_tokenizer(self, size: int) -> bool:
@@ -52,26 +63,33 @@ class UniStreamConfig(LanguageModelConfig):
         return size == tokens.eos if own_table else super().fits_tokenizer(size)
 
     def with_rows_for_special_tokens(self) -> Self:
+        """Returns this architecture with a token table that holds every special token."""
         if self.special_tokens.last < self.vocabulary:
             return self
         return replace(self, vocabulary=-(-(self.special_tokens.last + 1) // 32) * 32)
 
     def for_text_tokens(self, count: int) -> Self:
-        """This architecture with a table that fits a newly trained tokenizer."""
-        return replace(
-            self, special_tokens=SpecialTokens.after(count), vocabulary=count
-        ).with_rows_for_special_tokens()
+        """Returns this architecture with a token table that fits a newly trained tokenizer."""
+        sized = replace(self, special_tokens=SpecialTokens.after(count), vocabulary=count)
+        return sized.with_rows_for_special_tokens()
 
 
 @register_part("unistream/sampling")
 @dataclass(frozen=True)
 class Sampling:
-    """How a frame is drawn. The defaults are the paper's; each model stores its own."""
+    """How TTS samples a frame. The defaults are the paper's, and each model stores its own.
+
+    Attributes:
+        steps: The number of solver steps for each frame.
+        text_guidance: The classifier-free guidance scale of the text.
+        voice_guidance: The classifier-free guidance scale of the voice prompt.
+        temperature: The scale of the starting noise.
+    """
 
     steps: int = 10
     text_guidance: float = 3.0
     voice_guidance: float = 4.0
-    temperature: float = 1.0  # Scales the starting noise.
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         require_range(self, 1, 999, "steps")
@@ -79,7 +97,7 @@ class Sampling:
 
     @property
     def branch_weights(self) -> tuple[float, float, float]:
-        """For the branches (voice and text, text alone, neither). They sum to 1."""
+        """The weights of the branches (voice and text, text alone, neither), which sum to 1."""
         text, voice = self.text_guidance, self.voice_guidance
         return voice, text - voice, 1 - text
 
@@ -91,7 +109,10 @@ Modulations = list[Float[Array, "*batch values"]]
 
 
 class DiffusionHead(Network):
-    """Modulations do not depend on the noisy latent, so a sampler computes all steps' at once."""
+    """An MLP that denoises one latent, conditioned on a hidden state through adaLN modulations.
+
+    The modulations do not depend on the latent, so a sampler computes all steps' at once.
+    """
 
     config: HeadConfig
 
@@ -110,7 +131,7 @@ class DiffusionHead(Network):
     def embed_time(
         self, times: Num[Array, "*batch"], dtype: DTypeLike, fastest: float = 1.0
     ) -> Float[Array, "*batch width"]:
-        """Features that turn by more than `fastest` radians a step are left out."""
+        """Embeds the times, without features that turn by more than `fastest` radians a step."""
         frequencies = 10_000.0 ** (-jnp.arange(_TIME_FREQUENCIES) / _TIME_FREQUENCIES)
         angles, kept = times[..., None] * frequencies, frequencies <= fastest
         features = jnp.concatenate([jnp.cos(angles) * kept, jnp.sin(angles) * kept], axis=-1)
@@ -119,21 +140,27 @@ class DiffusionHead(Network):
     def modulations(
         self, hidden: Float[Array, "*#batch width"], times: Num[Array, "*#batch"]
     ) -> Modulations:
+        """Returns each layer's modulation for these states and noise levels."""
         return self.modulate(hidden, self.embed_time(times, hidden.dtype))
 
     def modulate(
         self, hidden: Float[Array, "*#batch width"], time: Float[Array, "*#batch width"]
     ) -> Modulations:
+        """Returns each layer's modulation, from times that are already embedded."""
         condition = nn.silu(self.cond_proj(hidden) + time)
         return [linear(condition) for linear in (*self.modulation, self.final_modulation)]
 
     def denoise(
         self, noisy: Float[Array, "*#batch latent"], modulations: Modulations
     ) -> Float[Array, "*batch latent"]:
-        x = self.noisy_proj(noisy.astype(modulations[0].dtype))
+        """Returns the prediction. When recording, it keeps the layers' outputs in `states`."""
+        x, outputs = self.noisy_proj(noisy.astype(modulations[0].dtype)), []
         for norm, ffn, modulation in zip(self.norm, self.ffn, modulations[:-1], strict=True):
             shift, scale, gate = jnp.split(modulation, 3, axis=-1)
             x = x + gate * ffn(norm(x) * (1 + scale) + shift)
+            outputs.append(x)
+        if self.is_mutable_collection("states") and not self.is_initializing():
+            self.put_variable("states", "all", outputs)
         shift, scale = jnp.split(modulations[-1], 2, axis=-1)
         return self.final_proj(rms_normalize(x, _EPS) * (1 + scale) + shift)
 
@@ -146,11 +173,13 @@ class DiffusionHead(Network):
         return self.denoise(noisy, self.modulations(hidden, times))
 
 
-# Set from the data before the first stage and never trained.
+# These parameters are set from the data before the first stage, and never trained.
 LATENT_STATISTICS = ("latent_scale", "latent_bias")
 
 
 class Connector(nn.Module):
+    """Projects a speech feature to the transformer's width."""
+
     width: int
 
     @nn.compact
@@ -160,7 +189,7 @@ class Connector(nn.Module):
 
 
 class UniStream(LanguageModel):
-    """A language model that also reads speech frames, and draws them with its diffusion head."""
+    """A language model that also reads speech frames, and samples them with its diffusion head."""
 
     config: UniStreamConfig
 
@@ -182,10 +211,11 @@ class UniStream(LanguageModel):
             self.diffusion_head(acoustic, x, zeros)
 
     def scale_latents(self, latents: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
-        """From the speech tokenizer's scale to the one that this model reads and generates."""
+        """Maps latents from the speech tokenizer's scale to this model's."""
         return (latents + self.latent_bias) * self.latent_scale
 
     def unscale_latents(self, scaled: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+        """Maps latents back to the speech tokenizer's scale."""
         return scaled / self.latent_scale - self.latent_bias
 
     def embed(
@@ -195,16 +225,16 @@ class UniStream(LanguageModel):
         acoustic: Float[Array, "*batch acoustic"],
         semantic: Float[Array, "*batch semantic"],
     ) -> Float[Array, "*batch width"]:
-        """A frame replaces its token's embedding. `acoustic` is on the speech tokenizer's scale."""
-        sound = self.acoustic_connector(self.scale_latents(acoustic).astype(self.dtype))
-        meaning = self.semantic_connector(semantic.astype(self.dtype))
-        frames = sound + jnp.where(kinds[..., None] == Kind.SPEECH, meaning, 0)
+        """Embeds each position's token or frame. `acoustic` is on the speech tokenizer's scale."""
+        acoustic = self.acoustic_connector(self.scale_latents(acoustic).astype(self.dtype))
+        semantic = self.semantic_connector(semantic.astype(self.dtype))
+        frames = acoustic + jnp.where(kinds[..., None] == Kind.SPEECH, semantic, 0)
         return jnp.where(kinds[..., None] == Kind.TOKEN, self.embed_tokens(tokens), frames)
 
     def stop_logits(
         self, hidden: Float[Array, "*batch width"], other_ends: Sequence[int] = ()
     ) -> Float[Array, "*batch 2"]:
-        """The text head's rows for (continue, end). Any of `other_ends` also counts as the end."""
+        """Returns the logits of (continue, end). Any of `other_ends` also counts as the end."""
         special_tokens = self.config.special_tokens
         rows = jnp.array([special_tokens.frame, special_tokens.speech_end, *other_ends])
         logits = self.text_head.logits(hidden, rows)

@@ -1,4 +1,4 @@
-"""Named sizes. `1.5b` and `7b` have the shapes of VibeVoice's released models."""
+"""Named architectures. `1.5b` and `7b` have the shapes of VibeVoice's released models."""
 
 from unistream_jax.layers.transformer import TransformerConfig
 from unistream_jax.unistream.model import HeadConfig, UniStreamConfig
@@ -31,3 +31,4 @@ PRESETS = {
         tied_text_head=False,
     ),
 }
+"""The architectures `toy`, `tiny`, `small`, `0.5b`, `1.5b` and `7b`."""

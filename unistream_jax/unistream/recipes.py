@@ -1,4 +1,4 @@
-"""The two-stage recipe, and its settings for small models that start from nothing."""
+"""The two-stage recipe, and its settings for small models that train from scratch."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import Literal
 from unistream_jax.data.augment import RECORDING_CONDITIONS, Augmentation
 from unistream_jax.recipes.corpus_stages import PiperCorpusStage
 from unistream_jax.recipes.experiment import Experiment, Stage
-from unistream_jax.recipes.export_stage import ExportStage
 from unistream_jax.speech.spectral import SpectralConfig
 from unistream_jax.train.config import Training, muon
 from unistream_jax.unistream.batches import AsrTask, Source, TtsTask
@@ -15,7 +14,7 @@ from unistream_jax.unistream.layouts import AsrLayout, TimeAlignedLayout
 from unistream_jax.unistream.model import Sampling, UniStreamConfig
 from unistream_jax.unistream.objective import DiffusionTraining
 from unistream_jax.unistream.presets import PRESETS
-from unistream_jax.unistream.stages import UniStreamStage
+from unistream_jax.unistream.stages import ExportStage, UniStreamStage
 from unistream_jax.unistream.tokenizer_stages import LatentsStage, TokenizerStage
 
 Variant = Literal["supervised", "tts_teacher", "both_teachers"]
@@ -34,8 +33,23 @@ def two_stages(
     sampling: Sampling = Sampling(),
     tts_loss_weights: Mapping[str, float] | None = None,
 ) -> tuple[Stage, ...]:
-    """The stages `tts`, `asr`, `unified` and `export`, to follow the tokenizer and its latents."""
-    speaker = UniStreamStage(
+    """Returns the stages `tts`, `asr`, `unified` and `export`, which start from `tokenizer`.
+
+    Stage 1 trains a specialist for each task. Stage 2 trains the TTS specialist on both.
+
+    Args:
+        model: The architecture, which starts from random weights.
+        asr: The ASR task of both stages.
+        tts: The TTS task of both stages.
+        asr_training: The schedule of the ASR specialist.
+        tts_training: The schedule of the TTS specialist.
+        unified_training: The schedule of stage 2.
+        variant: Which specialists stage 2 distills: `supervised`, `tts_teacher` or `both_teachers`.
+        diffusion: How the diffusion head is trained.
+        sampling: The model's default settings for TTS.
+        tts_loss_weights: The loss weights of `tts` and `unified`, by term.
+    """
+    tts_stage = UniStreamStage(
         name="tts",
         start="tokenizer",
         model=model,
@@ -45,29 +59,22 @@ def two_stages(
         sampling=sampling,
         loss_weights=dict(tts_loss_weights or {}),
     )
-    listener = UniStreamStage(
+    asr_stage = UniStreamStage(
         name="asr", start="tokenizer", model=model, asr=asr, training=asr_training
     )
     unified = replace(
-        speaker,
-        name="unified",
-        start="tts",
-        model=None,
-        asr=asr,
-        training=unified_training,
+        tts_stage, name="unified", start="tts", model=None, asr=asr, training=unified_training
     )
-    return speaker, listener, teachers(unified, variant), ExportStage()
+    return tts_stage, asr_stage, teachers(unified, variant), ExportStage()
 
 
 def teachers(
     unified: UniStreamStage, variant: Variant, tts: str = "tts", asr: str = "asr"
 ) -> UniStreamStage:
-    """`unified` with that variant's teachers, which are the stages `tts` and `asr`."""
-    return replace(
-        unified,
-        tts_teacher=None if variant == "supervised" else tts,
-        asr_teacher=asr if variant == "both_teachers" else None,
-    )
+    """Returns `unified` with the variant's teachers, which are the stages `tts` and `asr`."""
+    asr_teacher = asr if variant == "both_teachers" else None
+    tts_teacher = None if variant == "supervised" else tts
+    return replace(unified, asr_teacher=asr_teacher, tts_teacher=tts_teacher)
 
 
 def tiny_unistream(
@@ -79,37 +86,36 @@ def tiny_unistream(
     rows: int = 8,
     row_length: int = 128,
 ) -> tuple[Stage, ...]:
-    """Every stage that follows the tokenizer's.
+    """Returns every stage that follows `tokenizer`, for the `tiny` preset.
 
     Jitter in the word ends teaches ASR to neither repeat nor drop a word that ends at a block's
     edge. Short windows leave it no room to learn whole utterances by heart.
+
+    Args:
+        asr_augmentation: The augmentation of the ASR latents.
+        views: The number of augmented copies of each utterance.
+        tts_steps: The training steps of the TTS specialist.
+        asr_steps: The training steps of the ASR specialist.
+        unified_steps: The training steps of stage 2.
+        rows: Each task's batch size, in packed rows.
+        row_length: The number of positions in a row.
     """
+    edits = Augmentation(
+        delay=True, reorder=0.65, move_last=0.25, drop_words=0.4, early_cut_seconds=0.06
+    )
+    jitter = replace(asr_augmentation, jitter_seconds=0.1)
     latents = (
+        LatentsStage(name="tts_latents", normalize_loudness=True, views=views, augmentation=edits),
         LatentsStage(
-            name="tts_latents",
-            normalize_loudness=True,
-            views=views,
-            augmentation=Augmentation(
-                delay=True, reorder=0.65, move_last=0.25, drop_words=0.4, early_cut_seconds=0.06
-            ),
-        ),
-        LatentsStage(
-            name="asr_latents",
-            normalize_loudness=False,
-            views=views,
-            augmentation=replace(asr_augmentation, jitter_seconds=0.1),
+            name="asr_latents", normalize_loudness=False, views=views, augmentation=jitter
         ),
     )
-    asr_layout = AsrLayout(window=24)
-    tts_layout = TimeAlignedLayout(voice_frames=10, window=28, pad_blocks=True)
+    asr = AsrTask(sources=(Source("asr_latents"),), rows=rows, row_length=row_length)
+    tts = TtsTask(sources=(Source("tts_latents"),), rows=rows, row_length=row_length)
     return latents + two_stages(
         PRESETS["tiny"],
-        AsrTask(
-            sources=(Source("asr_latents"),), rows=rows, row_length=row_length, layout=asr_layout
-        ),
-        TtsTask(
-            sources=(Source("tts_latents"),), rows=rows, row_length=row_length, layout=tts_layout
-        ),
+        replace(asr, layout=AsrLayout(window=24)),
+        replace(tts, layout=TimeAlignedLayout(voice_frames=10, window=28, pad_blocks=True)),
         tts_training=muon(tts_steps, 1.2e-2),
         asr_training=muon(asr_steps, 1.2e-2),
         unified_training=muon(unified_steps),
@@ -120,6 +126,7 @@ def tiny_unistream(
 
 
 def quickstart() -> Experiment:
+    """Returns the quickstart: a tiny model trained on synthetic speech from Piper."""
     tokenizer = TokenizerStage(
         model=SpectralConfig(vae_width=128, decoder_blocks=2),
         training=muon(1500),

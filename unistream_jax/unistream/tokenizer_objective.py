@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +25,8 @@ from unistream_jax.data.augment import Augmentation, Mel, TimedClip
 from unistream_jax.data.index import Indices
 from unistream_jax.data.shards import Split
 from unistream_jax.data.utterance import Word
-from unistream_jax.layers.causal_conv import apply_streaming
+from unistream_jax.layers.causal_conv import ConvBlock, apply_streaming
+from unistream_jax.losses.objective import Forward, Objective
 from unistream_jax.losses.speech_tokenizer import absolute_error, ctc_loss, latent_kl
 from unistream_jax.losses.term import Term
 from unistream_jax.losses.tokens import asr_cross_entropy, token_errors
@@ -38,14 +40,14 @@ _CACHED_SECONDS = 40_000  # About 1 GB of mel frames.
 
 
 class LabelledMels(NamedTuple):
-    """Classes are token ids plus 1; 0 is the blank, or no word."""
+    """Log-mel rows with frame-level targets. A class is a token id plus 1; 0 is the blank."""
 
     log_mel: Float[Any, "*rows mels bins"]
     labels: Int[Any, "*rows frames"]  # The row's tokens in order, then padding.
     counts: Int[Any, "*rows"]
     speaking: Int[Any, "*rows frames"]  # The token that is being said as each frame starts.
     ended: Int[Any, "*rows frames"]  # The last token of the word that ended in the frame before.
-    # At each frame's end: frames since a word ended, and until the word under way will.
+    # At each frame's end, the frames since the last word ended and until the current one ends.
     timing: Float[Any, "*rows frames 2"]
     transcribed: Bool[Any, "*rows"]
 
@@ -58,6 +60,7 @@ class LabelledMels(NamedTuple):
 
 
 def read_clip(split: Split, index: int, normalize: bool = True) -> TimedClip:
+    """Returns an utterance's mel magnitudes and timestamps."""
     samples = split.audio(index)
     mel = clip_mel_magnitudes(normalize_loudness(samples) if normalize else samples)
     return TimedClip(mel, split.labels[index].words)
@@ -73,9 +76,7 @@ class MelRows:
 
     def __post_init__(self) -> None:
         capacity = int(_CACHED_SECONDS * len(self.split) / self.split.summary.seconds)
-        self._clip: Callable[[int], TimedClip] = functools.lru_cache(capacity)(
-            functools.partial(read_clip, self.split)
-        )
+        self._clip = functools.lru_cache(capacity)(functools.partial(read_clip, self.split))
         self._transcribed = np.flatnonzero(self.split.index["words"] > 0)
 
     def _clips(
@@ -88,6 +89,7 @@ class MelRows:
     def plain(
         self, augmentation: Augmentation, rng: np.random.Generator
     ) -> Float[np.ndarray, "mels bins"]:
+        """Draws a row without labels."""
         mels: list[Mel] = []
         length = self.frames * MELS_PER_FRAME
         clips = self._clips(range(len(self.split)), augmentation, rng)
@@ -96,7 +98,7 @@ class MelRows:
         return compress(np.concatenate(mels)[:length])
 
     def labelled(self, augmentation: Augmentation, rng: np.random.Generator) -> LabelledMels:
-        """The row ends after its last whole word, a frame early so that the word can be seen."""
+        """Draws a labelled row. Its last word ends a frame early, so that the end can be seen."""
         mel = np.zeros((self.frames * MELS_PER_FRAME, MEL_BINS), np.float32)
         speaking, ended = np.zeros((2, self.frames), np.int32)
         timing = np.full((self.frames, 2), _TIMING_FRAMES, np.float32)
@@ -127,20 +129,13 @@ class MelRows:
             filled += len(piece)
             full |= filled >= len(mel)
         padded = np.array(labels + [0] * (self.frames - len(labels)), np.int32)
-        transcribed = np.bool_(len(self._transcribed))
-        return LabelledMels(
-            compress(mel),
-            padded,
-            np.int32(len(labels)),
-            speaking,
-            ended,
-            np.minimum(timing, _TIMING_FRAMES),
-            transcribed,
-        )
+        count, transcribed = np.int32(len(labels)), np.bool_(len(self._transcribed))
+        timing = np.minimum(timing, _TIMING_FRAMES)
+        return LabelledMels(compress(mel), padded, count, speaking, ended, timing, transcribed)
 
 
 def _excerpt(clip: TimedClip, seconds: float, rng: np.random.Generator) -> TimedClip:
-    """About `seconds` of a longer clip, cut between words where there are any."""
+    """Returns about `seconds` of a longer clip, cut between words where there are any."""
     spare = len(clip.mel) / MEL_RATE - seconds
     if spare <= 0:
         return clip
@@ -155,7 +150,7 @@ def _excerpt(clip: TimedClip, seconds: float, rng: np.random.Generator) -> Timed
 
 
 class TokenizerBatch(NamedTuple):
-    """The VAE learns from lightly augmented rows; the semantic encoder from harder ones."""
+    """Lightly augmented rows for the VAE, and heavily augmented ones for the semantic encoder."""
 
     log_mel: Float[Any, "rows mels bins"]
     examples: Int[Any, " rows"]  # Keys each row's noise.
@@ -166,9 +161,28 @@ class TokenizerBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SpectralObjective:
-    """Beside CTC, frame-level heads use the word times. They make the features say when a word
-    ends, which the streaming layouts need, and they skip CTC's slow start. No head is kept.
+class _Offline:
+    """A tokenizer bound to its weights. Each call starts a new stream."""
+
+    tokenizer: SpectralTokenizer
+    weights: PyTree
+
+    def __getattr__(self, method: str) -> Any:
+        return lambda x: apply_streaming(self.tokenizer, method, self.weights, {}, x)[0]
+
+
+@dataclass(frozen=True)
+class SpectralObjective(Objective):
+    """The VAE's reconstruction and KL terms, and the semantic encoder's CTC and frame-level terms.
+
+    The frame-level heads use the timestamps. They make the features show when a word ends, which
+    the streaming layouts need, and they skip CTC's slow start. No head is kept after training.
+
+    `Forward.outputs` has `acoustic` (the posterior mean) and `log_mel` (the reconstruction) for
+    `batch.log_mel`. For `batch.labelled` it has `semantic`, and the heads' outputs `ctc`,
+    `speaking`, `ended` and `timing`. `Forward.hidden_states` has each convolution block's output
+    under `encoder`, `decoder` and `semantic`, where that network has blocks. `Forward.model` has
+    the tokenizer's methods, such as `encode_mel` and `decode_mel`.
     """
 
     tokenizer: SpectralTokenizer
@@ -176,31 +190,37 @@ class SpectralObjective:
     dtype: Any = jnp.float32
 
     def init(self, key: PRNGKeyArray) -> PyTree:
+        """Returns fresh weights for the tokenizer and the heads."""
         weights = self.tokenizer.config.init_params(key)
         sizes = {"ctc": self.classes, "speaking": self.classes, "ended": self.classes, "timing": 2}
         heads = {name: jnp.zeros((SEMANTIC_DIM, size)) for name, size in sizes.items()}
         return {"speech_tokenizer": weights, "heads": heads}
 
-    def __call__(
-        self, params: PyTree, constants: PyTree, batch: TokenizerBatch, key: PRNGKeyArray
-    ) -> dict[str, Term]:
+    def forward(
+        self, params: PyTree, constants: PyTree, batch: PyTree, key: PRNGKeyArray, record: bool
+    ) -> tuple[dict[str, Term], Forward]:
+        weights, states = params["speech_tokenizer"], {}
+
         def apply(method: str, x: Array) -> Array:
-            weights = params["speech_tokenizer"]
-            return apply_streaming(self.tokenizer, method, weights, {}, x.astype(self.dtype))[0]
+            is_block = record and (lambda module, _: isinstance(module, ConvBlock))
+            run = nn.apply(getattr(SpectralTokenizer, method), self.tokenizer, True, is_block)
+            output, variables = run({"params": weights}, x.astype(self.dtype))
+            for network, blocks in variables.get("intermediates", {}).items():
+                states[network] = [block["__call__"][0] for block in blocks.values()]
+            return output
 
         def sample(mean: Array, example: Array) -> Array:
             noise = jax.random.normal(jax.random.fold_in(key, example), (mean.size + 1,))
-            return mean + self.tokenizer.latent_noise * noise[0] * noise[1:].reshape(mean.shape)
+            spread = self.tokenizer.config.latent_noise * noise[0]
+            return mean + spread * noise[1:].reshape(mean.shape)
 
         mean = apply("acoustic_mean", batch.log_mel)
         decoded = apply("decode_mel", jax.vmap(sample)(mean, batch.examples))
         rows = batch.labelled
         features = apply("semantic_features", rows.log_mel)
-        logits = {
-            name: features @ head.astype(self.dtype) for name, head in params["heads"].items()
-        }
+        logits = {name: features @ x.astype(self.dtype) for name, x in params["heads"].items()}
         known = jnp.broadcast_to(rows.transcribed[:, None], rows.ended.shape)
-        return {
+        terms = {
             "mel": absolute_error(decoded, batch.log_mel, jnp.ones(decoded.shape[:2], bool)),
             "kl": latent_kl(mean, jnp.ones(mean.shape[:2], bool)),
             "ctc": ctc_loss(logits["ctc"], rows.labels, rows.counts, rows.transcribed),
@@ -209,3 +229,5 @@ class SpectralObjective:
             "timing": absolute_error(logits["timing"], rows.timing, known),
             "speaking_errors": token_errors(logits["speaking"], rows.speaking, known),
         }
+        outputs = {"acoustic": mean, "log_mel": decoded, "semantic": features, **logits}
+        return terms, Forward(outputs, states, _Offline(self.tokenizer, weights))

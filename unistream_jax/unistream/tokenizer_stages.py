@@ -1,11 +1,13 @@
-"""The stages that train the tokenizers and encode a data set's latents."""
+"""The stages that provide the speech and text tokenizers, and encode a data set's latents."""
 
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
+import jax
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jaxtyping import PyTree
 
 from unistream_jax.audio.loudness import normalize_loudness
@@ -19,37 +21,57 @@ from unistream_jax.data.rejections import Sample
 from unistream_jax.data.shards import Split
 from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
+from unistream_jax.layers.causal_conv import apply_streaming
 from unistream_jax.layers.execution import compute_dtype
+from unistream_jax.locations import local_copy, locate
 from unistream_jax.recipes.corpus_stages import Hosts
-from unistream_jax.recipes.experiment import DataStage, DryRun, Run
+from unistream_jax.recipes.experiment import DataStage, Run
+from unistream_jax.recipes.fingerprints import path_fingerprints
 from unistream_jax.recipes.model_stage import LearningStage
+from unistream_jax.registry import part_type
 from unistream_jax.schema import require_positive
 from unistream_jax.speech.batch_encoder import BatchEncoder
 from unistream_jax.speech.spectral import SpectralConfig, principal_components
-from unistream_jax.speech.tokenizer import resynthesize
+from unistream_jax.speech.tokenizer import ACOUSTIC_DIM, SEMANTIC_DIM, resynthesize
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.train import hosts
 from unistream_jax.train.feed import Feed
 from unistream_jax.train.state import Learner
+from unistream_jax.unistream import tokenizer_objective as objective
 from unistream_jax.unistream.feed import encode_latents
-from unistream_jax.unistream.tokenizer_objective import (
-    LabelledMels,
-    MelRows,
-    SpectralObjective,
-    TokenizerBatch,
-    read_clip,
-)
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.unistream.tokenizer_objective import LabelledMels, MelRows, TokenizerBatch
+from unistream_jax.weights.model_folder import FORMAT, ModelFolder
+from unistream_jax.weights.tensor_files import check_shapes, open_tensors
 
 _PRINCIPAL_FRAMES = 12_000
 
 
+def _text_tokenizer(data: shards.DataSet | None, size: int) -> TextTokenizer:
+    """Trains a text tokenizer. A dry run has no data, and gets a placeholder of that size."""
+    if data is None:
+        return TextTokenizer.of_size(size)
+    words = [word.text for label in data["train"].sample_labels() for word in label.words or ()]
+    return TextTokenizer.train(words, size)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TokenizerStage(DataStage, LearningStage):
+    """Trains the spectral speech tokenizer, and a BPE text tokenizer on the transcripts.
+
+    Attributes:
+        model: The speech tokenizer's architecture.
+        text_tokens: The largest size of the text vocabulary. A small corpus needs fewer tokens.
+        vae_rows: The VAE's batch size, over all devices.
+        semantic_rows: The semantic encoder's batch size, over all devices.
+        row_frames: The length of a row, in frames at 7.5 frames/s.
+        vae_augmentation: The augmentation of the VAE's rows.
+        semantic_augmentation: The augmentation of the semantic encoder's rows.
+    """
+
     name: str = "tokenizer"
     model: SpectralConfig = SpectralConfig()
-    text_tokens: int = 1024  # At most; a small corpus needs fewer.
-    vae_rows: int = 8  # Per step, over all devices.
+    text_tokens: int = 1024
+    vae_rows: int = 8
     semantic_rows: int = 16
     row_frames: int = 24
     vae_augmentation: Augmentation = Augmentation(delay=True)
@@ -70,26 +92,24 @@ class TokenizerStage(DataStage, LearningStage):
         return replace(self, vae_rows=vae_rows, semantic_rows=semantic_rows)
 
     def starting_point(self, run: Run) -> ModelFolder:
-        if (data := run.known_data(self)) is None:
-            return ModelFolder(ModelConfig(self.model), {}, TextTokenizer.of_size(self.text_tokens))
-        split, rng = data["train"], np.random.default_rng(run.seed(self.name))
-        words = [word.text for label in split.sample_labels() for word in label.words or ()]
-        text = TextTokenizer.train(words, self.text_tokens)
-        if isinstance(run, DryRun):
-            return ModelFolder(ModelConfig(self.model), {}, text)
-        rows = MelRows(split, text, self.row_frames)
+        text = _text_tokenizer(run.known_data(self), self.text_tokens)
+        return ModelFolder({"speech_tokenizer": self.model}, {}, text)
+
+    def initialized(self, run: Run, start: ModelFolder) -> ModelFolder:
+        rows = MelRows(run.data(self)["train"], start.text, self.row_frames)
+        rng = np.random.default_rng(run.seed(self.name))
         count = _PRINCIPAL_FRAMES // self.row_frames + 1
         sample = np.stack([rows.plain(self.vae_augmentation, rng) for _ in range(count)])
-        # From one host, since another CPU might give an eigenvector the other sign.
-        start = hosts.from_leader({"speech_tokenizer": principal_components(sample)})
-        return ModelFolder(ModelConfig(self.model), start, text)
+        # One host decides, since another CPU might give an eigenvector the other sign.
+        params = hosts.from_leader({"speech_tokenizer": principal_components(sample)})
+        return replace(start, params=start.params | params)
 
     def learner(self, run: Run, start: ModelFolder) -> Learner:
         dtype = compute_dtype(self.training.precision)
-        objective = SpectralObjective(self.model.module(), start.text.size + 1, dtype)
+        loss = objective.SpectralObjective(self.model.module(), start.text.size + 1, dtype)
         return Learner(
-            objective.init,
-            objective,
+            loss.init,
+            loss,
             {"speaking_errors": 0.0},
             warm_start=start.params,
             frozen=lambda name: "/principal/" in name,
@@ -102,11 +122,8 @@ class TokenizerStage(DataStage, LearningStage):
 
         def previews(params: PyTree) -> dict[str, Samples]:
             samples = splits["train"].audio(0)[: 3 * SAMPLE_RATE]
-            return {
-                "resynthesis": resynthesize(
-                    self.model.module(), params["speech_tokenizer"], samples
-                )
-            }
+            weights = params["speech_tokenizer"]
+            return {"resynthesis": resynthesize(self.model.module(), weights, samples)}
 
         feed = self.drawn(run, rows, lambda source, key: self._batch(source, key, share))
         return replace(feed, previews=previews)
@@ -137,17 +154,71 @@ class TokenizerStage(DataStage, LearningStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentsStage(DataStage):
-    """Stores `views` augmented copies of each training utterance, and validation as it is.
+class CustomTokenizerStage(DataStage):
+    """Brings a user's frozen speech tokenizer into an experiment, and trains a text tokenizer.
 
-    TTS wants `normalize_loudness`. ASR does not: a stream's loudness is unknown until it ends.
+    Attributes:
+        model: The speech tokenizer's config, as `SpeechTokenizerConfig` describes it.
+        weights: A folder with `model.safetensors`, whose names are paths in the parameter tree,
+            such as `encoder/kernel`. Without one, the weights are random.
+        text_tokens: The largest size of the text vocabulary.
+    """
+
+    name: str = "tokenizer"
+    model: Any
+    weights: str | None = None
+    text_tokens: int = 1024
+
+    output = "model"
+    output_format = FORMAT
+
+    def outside_inputs(self) -> dict[str, str]:
+        return path_fingerprints([self.weights], r".*\.safetensors")
+
+    def check(self, run: Run) -> None:
+        super().check(run)
+        part_type(self.model)  # Refuses a config that no model folder could store.
+        encode = functools.partial(apply_streaming, self.model.module(), "encode")
+        params = jax.eval_shape(self.model.init_params, jax.random.key(0))
+        latents, _ = jax.eval_shape(encode, params, {}, np.zeros((1, FRAME_SAMPLES), np.float32))
+        wanted = [(1, 1, ACOUSTIC_DIM), (1, 1, SEMANTIC_DIM)]
+        if (shapes := [x.shape for x in latents]) != wanted:
+            raise UserError(f"{self.name}: one frame must encode to shapes {wanted}, not {shapes}")
+
+    def abstract_model(self, run: Run) -> ModelFolder:
+        text = _text_tokenizer(run.known_data(self), self.text_tokens)
+        return ModelFolder.abstract({"speech_tokenizer": self.model}, text)
+
+    def run(self, run: Run) -> None:
+        model = self.abstract_model(run)
+        if self.weights:
+            tensors = open_tensors(local_copy(locate(self.weights)))
+            tensors = {f"speech_tokenizer/{name}": x for name, x in tensors.items()}
+            check_shapes(tensors, model.shapes(), self.weights)
+            params = unflatten_dict(tensors, sep="/")
+        else:
+            params = model.init_params(jax.random.key(run.seed(self.name)))
+        replace(model, params=params).save(run.output(self.name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentsStage(DataStage):
+    """Encodes a data set with a frozen speech tokenizer, and stores the latents.
+
+    Attributes:
+        tokenizer: The stage whose speech tokenizer encodes the audio.
+        normalize_loudness: Whether each utterance is brought to one loudness. TTS needs this.
+            ASR must do without, since a stream's loudness is unknown until it ends.
+        views: The number of augmented copies of each training utterance.
+        augmentation: The augmentation of those copies. Validation data is never augmented.
+        jobs: The number of threads on each host. The default is one for each core.
     """
 
     tokenizer: str = "tokenizer"
     normalize_loudness: bool
     views: int = 1
     augmentation: Augmentation | None = None
-    jobs: int | None = None  # Threads on each host; by default, one a core.
+    jobs: int | None = None
 
     output = "data"
     output_format = shards.FORMAT
@@ -164,10 +235,10 @@ class LatentsStage(DataStage):
         if self.views > 1 and self.augmentation is None:
             raise UserError(f"{self.name}.views has no effect without an augmentation")
         super().check(run)
-        if (tokenizer := run.model(self.tokenizer).config.speech_tokenizer) is None:
+        if (tokenizer := run.model(self.tokenizer).parts.get("speech_tokenizer")) is None:
             raise UserError(f"{self.name}: '{self.tokenizer}' has no speech tokenizer")
         others = replace(self.augmentation or Augmentation(), gain_db=0.0)
-        if others != Augmentation() and not isinstance(tokenizer, SpectralConfig):
+        if others != Augmentation() and not getattr(tokenizer, "on_mel", False):
             raise UserError(f"{self.name}: of the augmentations, only gain_db works on waveforms")
 
     def sample(self, run: Run) -> Sample:
@@ -175,20 +246,19 @@ class LatentsStage(DataStage):
 
     def run(self, run: Run) -> None:
         data, model = run.data(self), run.model(self.tokenizer)
-        assert model.config.speech_tokenizer is not None
-        encoder = BatchEncoder(model.config.speech_tokenizer, model.params["speech_tokenizer"])
+        encoder = BatchEncoder(model.parts["speech_tokenizer"], model.params["speech_tokenizer"])
         views = self._mel_views if encoder.reads_mel else self._waveform_views
 
         def columns(group: list[View]) -> list[dict[str, bytes]]:
             return [{"latents": encode_latents(x)} for x in encoder([clip for _, clip in group])]
 
-        job = Encoding(
-            data, self.views, functools.partial(views, seed=run.experiment.seed), columns
-        )
+        views = functools.partial(views, seed=run.experiment.seed)
+        job = Encoding(data, self.views, views, columns)
         run_parts(job, run.output(self.name), self.name, self.jobs, Hosts())
 
     def _mel_views(self, split: Split, index: int, seed: int) -> Iterator[View]:
-        label, clip = split.labels[index], read_clip(split, index, self.normalize_loudness)
+        label = split.labels[index]
+        clip = objective.read_clip(split, index, self.normalize_loudness)
         if split.name != "train" or self.augmentation is None:
             yield label, clip.mel
             return
