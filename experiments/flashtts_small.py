@@ -3,11 +3,12 @@
     unistream train experiments/flashtts_small.py --workdir runs/flashtts
 
 It needs the `quickstart` extra. docs/results.md has the time and the scores.
+The settings are in unistream_jax/flashtts/recipes.py.
 """
 
-from unistream_jax.flashtts.recipes import small_flashtts
-from unistream_jax.recipes.experiment import Experiment
+import unistream_jax as us
+from unistream_jax import flashtts
 
 
-def experiment() -> Experiment:
-    return small_flashtts()
+def experiment() -> us.Experiment:
+    return flashtts.small_flashtts()

@@ -4,11 +4,12 @@
     unistream eval tts --model runs/toy/export/flashtts --data runs/toy/corpus/data --judge hums
 
 The languages "up" and "down" hum the same text differently.
+The settings are in unistream_jax/flashtts/recipes.py.
 """
 
-from unistream_jax.flashtts.recipes import toy_flashtts
-from unistream_jax.recipes.experiment import Experiment
+import unistream_jax as us
+from unistream_jax import flashtts
 
 
-def experiment() -> Experiment:
-    return toy_flashtts()
+def experiment() -> us.Experiment:
+    return flashtts.toy_flashtts()

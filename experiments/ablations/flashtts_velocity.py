@@ -4,16 +4,17 @@
 
 It shares the work folder of experiments/flashtts_small.py. `eval tts --steps N` scores either
 model with one, two or three evaluations.
+Its other settings are in unistream_jax/flashtts/recipes.py, and the paper's in paper.py beside it.
 """
 
 from dataclasses import replace
 
-from unistream_jax.flashtts.recipes import small_flashtts
-from unistream_jax.recipes.experiment import Experiment
+import unistream_jax as us
+from unistream_jax import flashtts
 
 
-def experiment() -> Experiment:
-    small = small_flashtts()
+def experiment() -> us.Experiment:
+    small = flashtts.small_flashtts()
     network = replace(small["teacher"].model, prediction="velocity")
     teacher = replace(small["teacher"], name="velocity_teacher", model=network)
     student = replace(small["student"], name="velocity_student", teacher=teacher.name)

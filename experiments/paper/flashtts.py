@@ -4,11 +4,12 @@
 
 For eight GPUs. It has not run at this size. The paper trains on 300,000 hours in six languages, and
 reports 2.2 to 2.6% WER on Seed-TTS test-en.
+The hyperparameters are in unistream_jax/flashtts/paper.py.
 """
 
-from unistream_jax.flashtts.paper import paper_flashtts
-from unistream_jax.recipes.experiment import Experiment
+import unistream_jax as us
+from unistream_jax import flashtts
 
 
-def experiment() -> Experiment:
-    return paper_flashtts()
+def experiment() -> us.Experiment:
+    return flashtts.paper_flashtts()

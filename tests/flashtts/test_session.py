@@ -11,7 +11,8 @@ from scipy.stats import chi2
 from tests.toys import random_weights
 from unistream_jax.audio.mel import TYPICAL_LOG_MEL
 from unistream_jax.errors import CutOffWarning, UserError
-from unistream_jax.flashtts.batches import Sentence, TrackLayout, pack_tracks
+from unistream_jax.flashtts.batches import Sentence, TrackLayout, pack_tracks, text_tokens
+from unistream_jax.flashtts.config import DefaultSpeaker, ModelConfig
 from unistream_jax.flashtts.mel_stream import MelStream, block_noise
 from unistream_jax.flashtts.model import MtpHeadsConfig, TokenSampling, TrackModel, TrackModelConfig
 from unistream_jax.flashtts.session import FlashTts
@@ -21,9 +22,8 @@ from unistream_jax.flashtts.token_to_mel import Conditions, TokenToMel, TokenToM
 from unistream_jax.layers.transformer import TransformerConfig
 from unistream_jax.losses import mean_flow
 from unistream_jax.serving.tts import TtsRequest
-from unistream_jax.text.segments import text_tokens
 from unistream_jax.text.tokenizer import TextTokenizer
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::unistream_jax.CutOffWarning")
 TEXT = TextTokenizer(TextTokenizer.train(["do", "re", "mi", "fa"], 280)._bpe)
@@ -34,12 +34,12 @@ CONFIG = ModelConfig(
     draft_heads=MtpHeadsConfig(3, 16, 16),
     token_to_mel=TokenToMelConfig(3, 16, 2, 4, 16, 4, 4, (1, 2), 1, "clean", 4, 3, distilled=True),
     token_sampling=TokenSampling(temperature=1.3, top_k=4, top_p=0.9, repeat_window=2),
-    default_speaker=(1.0, 0.0, 0.0),
+    default_speaker=DefaultSpeaker((1.0, 0.0, 0.0)),
 )
-PARAMS = random_weights(CONFIG.init_params)
+PARAMS = random_weights(ModelFolder(vars(CONFIG)).init_params)
 PARAMS["flashtts"]["speech_lm_head"] *= 0.8
 PARAMS["flashtts"]["embedding"] *= 8
-MODEL = FlashTts(ModelFolder(CONFIG, PARAMS, TEXT))
+MODEL = FlashTts(ModelFolder(vars(CONFIG), PARAMS, TEXT))
 LONG = "do re mi fa fa mi do re " * 5
 
 
@@ -75,6 +75,21 @@ def test_greedy_drafting_gives_the_plain_decoders_tokens_which_are_the_teacher_f
     assert logits[:, :-1].argmax(axis=-1).tolist() == plain
 
 
+def test_hidden_states_are_those_that_predict_the_generated_tokens():
+    text, greedy = LONG * 2, replace(MODEL.sampling, temperature=0)  # It takes two segments.
+    (last,) = MODEL.hidden_states(text, VOICE, language="en", sampling=greedy)
+    model = TrackModel(CONFIG.flashtts).with_params(PARAMS["flashtts"])
+    logits = model.speech_logits(model.backbone.norm(last))[0, :, :-1]
+    best, chosen = logits.max(axis=-1), tokens(text, temperature=0)[0]
+    np.testing.assert_allclose(logits[np.arange(len(best)), np.array(chosen)], best, atol=1e-4)
+    assert MODEL.hidden_states(text, seed=3)[0].shape == (
+        1,
+        len(MODEL.synthesize(text, seed=3)) // 960,
+        16,
+    )
+    assert MODEL.hidden_states(" ... ")[0].shape == (1, 0, 16)
+
+
 @functools.cache
 def openings(heads, verification="exact"):
     """How often each run of tokens 2 to 4 comes up, through the whole cached decoder."""
@@ -106,7 +121,7 @@ def test_exact_verification_keeps_the_distribution_and_the_rank_rule_does_not():
 @pytest.mark.parametrize(("distilled", "steps"), [(True, 2), (False, 3)])
 def test_streamed_mel_equals_offline(distilled, steps):
     network = replace(CONFIG.token_to_mel, distilled=distilled)
-    model = FlashTts(ModelFolder(replace(CONFIG, token_to_mel=network), PARAMS, TEXT))
+    model = FlashTts(ModelFolder(vars(CONFIG) | {"token_to_mel": network}, PARAMS, TEXT))
     codes = np.random.default_rng(0).integers(4, size=52)
     batch, stream = model.mel_batch(2, TokenSampling(steps=steps)), MelStream(VOICE, 5)
     blocks = [codes[start : start + 6] for start in range(0, 54 + 6 * steps, 6)]
@@ -116,12 +131,16 @@ def test_streamed_mel_equals_offline(distilled, steps):
 
     def evaluate(z, r, t, _):
         times = r.reshape(1, 1, 1), t.reshape(1, 1, 1)
-        return z, TokenToMel(network).velocity(PARAMS["token_to_mel"], z, *times, given, True), None
+        return (
+            z,
+            TokenToMel(network).velocity(PARAMS["token_to_mel"], z, *times, given, guided=True),
+            None,
+        )
 
     noise = np.concatenate([block_noise(np.uint32(5), block) for block in range(9)])[None]
     offline = mean_flow.sample(evaluate, noise, steps)[0][0, :52].reshape(-1, 80)
     np.testing.assert_allclose(streamed, offline + TYPICAL_LOG_MEL, atol=2e-4)
-    assert not stream.owed
+    assert not stream.pending
 
 
 def test_the_mean_flow_targets_derivative_matches_finite_differences():
@@ -166,13 +185,13 @@ class MelAsAudio:
 def test_streams_in_one_batch_get_what_they_would_alone(monkeypatch, compilations):
     monkeypatch.setattr(MODEL, "player", MelAsAudio)
     rng = np.random.default_rng(0)
-    orders = [
+    requests = [
         TtsRequest(
             LONG[: rng.integers(2, 120)] * (1 + n % 2), rng.normal(size=3), ("en", "zh")[n % 2]
         )
         for n in range(9)
     ]
-    alone = [MODEL.synthesize(x.text, x.voice, language=x.language) for x in orders]
+    alone = [MODEL.synthesize(x.text, x.voice, language=x.language) for x in requests]
     MODEL.warm_up(3)
     compilations.clear()
     pool = MODEL.speakers(3)
@@ -180,10 +199,10 @@ def test_streams_in_one_batch_get_what_they_would_alone(monkeypatch, compilation
         next(abandoned.feed(LONG))
     together = pool.serve(  # Text in pieces, so that some streams stall while others run.
         (functools.partial(pool.speak, x.voice, language=x.language), zip(x.text, strict=True))
-        for x in orders
+        for x in requests
     )
-    for served, expected in zip(together, alone, strict=True):
-        np.testing.assert_allclose(np.concatenate(served.output), expected, atol=1e-5)
+    for result, expected in zip(together, alone, strict=True):
+        np.testing.assert_allclose(np.concatenate(result.output), expected, atol=1e-5)
     assert pool.free_slots == 3 and not compilations
 
 
@@ -221,10 +240,14 @@ def test_empty_text_late_text_and_an_unknown_language():
 def test_a_model_that_never_stops_is_cut_off_and_says_so():
     bias = np.array([0, 0, 0, 0, -99], "f")
     model = FlashTts(
-        ModelFolder(CONFIG, PARAMS | {"flashtts": PARAMS["flashtts"] | {"speech_bias": bias}}, TEXT)
+        ModelFolder(
+            vars(CONFIG), PARAMS | {"flashtts": PARAMS["flashtts"] | {"speech_bias": bias}}, TEXT
+        )
     )
+    session = model.speak(VOICE)
     with pytest.warns(CutOffWarning):
-        assert len(tokens("do re", model)[0]) == 65
+        samples = sum(map(len, [*session.feed("do re"), *session.close()]))
+    assert (session.drafting.tokens, samples, session.cut_offs) == (65, 65 * 960, 1)
 
 
 def test_a_voice_can_be_a_vector_in_a_file_but_never_a_pickle(tmp_path):
@@ -234,7 +257,7 @@ def test_a_voice_can_be_a_vector_in_a_file_but_never_a_pickle(tmp_path):
     for voice, cause in [
         (tmp_path / "pickled.npy", "no array of numbers"),
         (np.ones(24000), "is 3 finite floats"),
-        ((np.ones(24000), 24000), "outside speaker vectors"),
+        ((np.ones(24000), 24000), "has no speaker encoder"),
     ]:
         with pytest.raises(UserError, match=cause):
             MODEL.speak(voice)

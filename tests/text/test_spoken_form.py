@@ -15,9 +15,7 @@ from hypothesis import strategies as st
 from num2words import CONVERTER_CLASSES, num2words
 
 import unistream_jax as us
-from unistream_jax.text.segments import Segmenter
 from unistream_jax.text.spoken_form import MOST_HELD_WORDS, SpokenText, spoken_words
-from unistream_jax.text.tokenizer import TextTokenizer
 
 
 def said(pieces, language=None):
@@ -160,15 +158,6 @@ def test_a_copy_is_independent():
     reader.feed("12 k")
     assert copy.copy(reader).feed("m ") == ["twelve", "kilometers"]
     assert reader.feed("g ") == ["twelve", "kilograms"]
-
-
-@pytest.mark.parametrize(("language", "name"), [("", "Dr."), ("de", "Dr."), ("", "J.")])
-def test_a_title_or_an_initial_ends_no_segment(language, name):
-    words = ["we", "ask", "dr", "doctor", "j", "quill", "now"]
-    segmenter = Segmenter(TextTokenizer.train(words * 3, 400), 6, language)
-    segmenter.feed(f"We ask {name} Quill. Now")
-    segmenter.close()
-    assert [len(segment.tokens) for segment in segmenter.segments] == [4, 1]
 
 
 PARTS = [

@@ -1,7 +1,6 @@
-"""Rows of one speaker's whole utterances with their spelling, for a CTC-trained tokenizer."""
+"""Batches for CTC training. A row holds whole utterances of one speaker, and their text."""
 
 import functools
-import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -32,17 +31,26 @@ from unistream_jax.losses.work import Work
 if TYPE_CHECKING:  # Models import this module, and run without the record libraries.
     from unistream_jax.data.shards import Split
 
-CTC_CLASSES = 256  # UTF-8 bytes, which spell every language. Byte 0 is CTC's blank.
+CTC_CLASSES = 256  # UTF-8 bytes cover every language. Byte 0 is CTC's blank.
 _TRIES = 6
-_FILLED = 0.85  # Of a row, on average.
+_FILLED = 0.85  # The share of a row that is not padding, on average.
 _MAGNITUDES = "magnitudes"
 
 
 class CtcBatch(NamedTuple):
-    log_mel: Float[Any, "rows mels bins"]  # Frames of zeros are padding.
-    spelling: Int[Any, "rows tokens"]
+    """A batch for the CTC aligner, or for FlashTTS's speech tokenizer.
+
+    Attributes:
+        log_mel: The input. Frames of zeros are padding.
+        targets: The UTF-8 bytes of each row's text.
+        counts: The number of bytes in each row's text.
+        speakers: Each row's speaker. Rows 2n and 2n + 1 have the same one.
+    """
+
+    log_mel: Float[Any, "rows mels bins"]
+    targets: Int[Any, "rows tokens"]
     counts: Int[Any, " rows"]
-    speakers: Int[Any, " rows"]  # Rows 2n and 2n + 1 have the same.
+    speakers: Int[Any, " rows"]
 
     @classmethod
     def empty(cls, rows: int, tokens: int) -> "CtcBatch":
@@ -54,13 +62,13 @@ class CtcBatch(NamedTuple):
 
 
 def ctc_targets(text: str) -> bytes:
-    """Lower case and without punctuation. A space ends each word."""
-    words = re.findall(r"\S+", "".join(map(_spoken, unicodedata.normalize("NFKC", text).lower())))
+    """Returns the text in lower case and without punctuation. A space ends each word."""
+    words = "".join(map(_ctc_character, unicodedata.normalize("NFKC", text).lower())).split()
     return "".join(f"{word} " for word in words).encode()
 
 
 @functools.cache
-def _spoken(character: str) -> str:
+def _ctc_character(character: str) -> str:
     return character if unicodedata.category(character)[0] in "LMN" else " " * (character != "'")
 
 
@@ -71,20 +79,17 @@ def _centred_mel(flac: bytes) -> Mel:
 
 
 def centred_clip(split: "Split", index: int) -> TimedClip:
+    """Returns an utterance's centred mel magnitudes, with its word timestamps."""
     return TimedClip(_centred_mel(split.read("audio", index)), split.labels[index].words)
 
 
 def magnitude_columns(mel: Mel) -> dict[str, bytes]:
-    """In fp32, so that batches from them have the same bits as those from the audio."""
+    """Stores mel magnitudes in fp32, so that their batches equal those made from the audio."""
     return {_MAGNITUDES: mel.astype("<f4").tobytes()}
 
 
 def _stored_mel(record: bytes) -> Mel:
     return np.frombuffer(record, "<f4").reshape(-1, MEL_BINS)
-
-
-def clip_text(clip: TimedClip, untimed_text: str) -> str:
-    return " ".join(word.text for word in clip.words or ()) or untimed_text
 
 
 def _usable(split: "Split", tokens: int) -> Indices:
@@ -93,7 +98,7 @@ def _usable(split: "Split", tokens: int) -> Indices:
 
 
 def require_ctc_length(label: Label, tokens: int) -> None:
-    """Raises `Rejected` for an utterance that no row holds, or that CTC could not spell."""
+    """Raises `Rejected` for an utterance that no row holds, or with too much text for CTC."""
     if not label.text:
         raise Rejected(NO_TRANSCRIPT)
     if label.samples > tokens * TOKEN_SAMPLES:
@@ -104,7 +109,7 @@ def require_ctc_length(label: Label, tokens: int) -> None:
 
 @dataclass
 class CtcSampler:
-    """An utterance that is longer than a row, or has no transcript, is left out."""
+    """Draws batches from a split. It skips utterances longer than a row, or without text."""
 
     split: "Split"
     tokens: int
@@ -130,7 +135,7 @@ class CtcSampler:
         augmentation: Augmentation,
         stored: bool = False,
     ) -> dict[str, Self]:
-        """Only `train` is augmented. Another split is left out if nothing in it is usable."""
+        """Returns a sampler for `train`, and an unaugmented one for each other usable split."""
         own = {"train": augmentation}
         return {
             name: cls(x, tokens, own.get(name, Augmentation()), stored)
@@ -147,11 +152,12 @@ class CtcSampler:
 
     @staticmethod
     def seconds(rows: int, tokens: int, stored: bool = False) -> float:
-        """The CPU time for a batch."""
+        """Estimates the CPU seconds that building a batch takes."""
         computing = 0 if stored else costs.AUDIO_SECOND + costs.MEL_SECOND
         return rows * tokens / TOKEN_RATE * _FILLED * (computing + costs.AUGMENTED_SECOND)
 
     def batch(self, rows: int, key: tuple[int, ...], share: Share) -> CtcBatch:
+        """Returns this host's share of the batch that `key` selects."""
         held, (speakers, firsts) = share.of(rows), self._pairs.draw(rows, key)
         batch = CtcBatch.empty(len(held), self.tokens)
         batch.speakers[:] = speakers[held]
@@ -164,7 +170,7 @@ class CtcSampler:
         labels = dict(zip(likely, self.split.read_labels(likely), strict=True))
         read = functools.lru_cache(2 * (1 + _TRIES))(self._clips.reader(likely))  # For a pair.
         for row, (indices, rng) in enumerate(zip(tried, rngs, strict=True)):
-            filled, spelling = 0, b""
+            filled, targets = 0, b""
             for index in indices:
                 if self._mels(index) <= (room := batch.log_mel.shape[1] - filled):
                     label = labels.get(index) or self.split.labels[index]
@@ -172,16 +178,17 @@ class CtcSampler:
                     clip = clip if len(clip.mel) <= room else plain
                     batch.log_mel[row, filled : filled + len(clip.mel)] = compress(clip.mel)
                     filled += len(clip.mel)
-                    spelling += ctc_targets(clip_text(clip, label.untimed_text))
-            batch.counts[row] = len(spelling)  # The loss leaves out a row with too many.
-            batch.spelling[row, : len(spelling)] = list(spelling[: self.tokens])
+                    text = " ".join(word.text for word in clip.words or ()) or label.untimed_text
+                    targets += ctc_targets(text)
+            batch.counts[row] = len(targets)  # The loss leaves out a row with too many.
+            batch.targets[row, : len(targets)] = list(targets[: self.tokens])
         return batch
 
     def _mels(self, index: int) -> int:
         return -(-int(self.split.index["samples"][index]) // HOP)
 
     def _fitting(self, indices: list[int]) -> Iterator[int]:
-        """Those that a row takes, unless the augmentation changes their lengths much."""
+        """Yields the utterances that a row takes, unless augmentation changes their lengths."""
         room = self.tokens * MELS_PER_TOKEN
         for index in indices:
             if (mels := self._mels(index)) <= room:

@@ -13,12 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from unistream_jax.audio.mel import (
-    TOKEN_RATE,
-    TOKEN_VALUES,
-    TYPICAL_LOG_MEL,
-    token_count,
-)
+from unistream_jax.audio.mel import TOKEN_RATE, TOKEN_VALUES, TYPICAL_LOG_MEL, token_count
 from unistream_jax.data import packed_source
 from unistream_jax.data.index import Indices, by_speaker
 from unistream_jax.data.labels import Label
@@ -30,19 +25,19 @@ from unistream_jax.locations import is_remote
 from unistream_jax.losses.work import Work
 from unistream_jax.schema import require_positive, require_range
 from unistream_jax.text.casing import normal_case
-from unistream_jax.text.segments import text_tokens
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.text.words import UNSPACED, spaced
 
 if TYPE_CHECKING:  # Models import this module, and run without the record libraries.
     from unistream_jax.data.shards import Split
 
-if TYPE_CHECKING:  # Models import this module, and run without the record libraries.
-    from unistream_jax.data.shards import Split
-
-
+NO_TEXT = -1
+ANY_LANGUAGE = 0
 GROUP_STEPS = 32  # In a large split, this many batches of crops share their reads.
 _RUN = 16  # Neighbouring utterances, which a bucket gives in one request.
 _COLUMNS = ("tokens", "mel", "speaker")
+_MAX_TOKENS_PER_TEXT_TOKEN = 20
+_CACHED_WORDS = 1 << 16
 
 
 def token_columns(
@@ -50,6 +45,7 @@ def token_columns(
     speaker: Float[np.ndarray, " speaker"],
     log_mel: Float[np.ndarray, "mels bins"] | None,
 ) -> dict[str, bytes]:
+    """Returns an utterance's records, as `TokenSplit` reads them."""
     columns = {"tokens": tokens.astype("<u2"), "speaker": speaker.astype("<f4")}
     if log_mel is not None:
         columns["mel"] = log_mel.astype("<f2")
@@ -59,13 +55,13 @@ def token_columns(
 class _Group(NamedTuple):
     """The utterances of `GROUP_STEPS` batches."""
 
-    split: "Split"  # It has their records in memory.
+    split: "Split"  # A view that has their records in memory.
     utterances: Int[np.ndarray, "rows steps"]
-    near: list[dict[int, list[int]]]  # For each row, `by_speaker` of its own.
+    near: list[dict[int, list[int]]]  # Each row's utterances, grouped by speaker.
 
 
 class TokenSplit:
-    """Its methods read from `held`, where that is given: a view with some records in memory."""
+    """A split of speech tokens. Methods read from `held`, a prefetched view, if it is given."""
 
     def __init__(self, split: "Split") -> None:
         self.split, self._speakers = split, split.speakers
@@ -86,16 +82,16 @@ class TokenSplit:
         held: "Split | None" = None,
         near: Sequence[int] = (),
     ) -> Float[np.ndarray, " speaker"]:
-        """The vector of any utterance by the same speaker, as a voice prompt would be.
+        """Returns the embedding of a random utterance by the same speaker, like a voice prompt's.
 
-        `near` lists those that are held. If there are several, it is one of them.
+        `near` lists the speaker's prefetched utterances. If there are several, it is one of them.
         """
         same = near if len(near) > 1 else self._speakers.of(index)
         other = int(same[int(rng.integers(len(same)))]) if len(same) else index
         return np.frombuffer((held or self.split).read("speaker", other), "<f4")
 
     def crops(self, rows: int, length: int, key: tuple[int, ...], share: Share) -> "TokenCrops":
-        """The key ends with the step."""
+        """Returns this host's share of a batch of random crops. The key ends with the step."""
         numbers = share.of(rows)
         rngs = [np.random.default_rng([*key, number]) for number in numbers]
         held, indices, near = self._choose(key, numbers, rngs)
@@ -103,7 +99,7 @@ class TokenSplit:
         crops = TokenCrops.empty(numbers, length, features)
         for row, (index, rng) in enumerate(zip(indices.tolist(), rngs, strict=True)):
             tokens = self.tokens(index, held)
-            # Clipped, so that both ends of an utterance get their share.
+            # The start is clipped, so that both ends of an utterance get their share.
             spare = max(len(tokens) - length, 0)
             start = min(max(int(rng.integers(-length // 4, spare + length // 4 + 1)), 0), spare)
             span, size = slice(start, start + length), min(length, len(tokens))
@@ -126,7 +122,7 @@ class TokenSplit:
         return held, indices, [{}] * len(rngs)
 
     def _read_group(self, wanted: tuple[tuple[int, ...], tuple[int, ...]]) -> _Group:
-        """A row takes random runs of neighbours, in random order. Each utterance is as likely."""
+        """Draws shuffled runs of neighbours for each row. All utterances are equally likely."""
         (key, numbers), rows = wanted, []
         for number in numbers:
             rng = np.random.default_rng([*key, number, 1])
@@ -137,11 +133,21 @@ class TokenSplit:
 
 
 class TokenCrops(NamedTuple):
-    mel: Float[Any, "rows tokens values"]  # Three frames a token, less the typical level.
+    """A batch for the token-to-mel network: one crop of an utterance in each row.
+
+    Attributes:
+        mel: Each token's three log-mel frames, minus the typical level.
+        tokens: The speech tokens.
+        present: A mask that is false on padding.
+        speaker: A speaker embedding from any utterance of the same speaker.
+        examples: Each row's number in the global batch, which keys its noise.
+    """
+
+    mel: Float[Any, "rows tokens values"]
     tokens: Int[Any, "rows tokens"]
     present: Bool[Any, "rows tokens"]
     speaker: Float[Any, "rows speaker"]
-    examples: Int[Any, " rows"]  # Keys each row's noise.
+    examples: Int[Any, " rows"]
 
     @classmethod
     def empty(cls, rows: list[int], length: int, speaker: int) -> "TokenCrops":
@@ -154,18 +160,22 @@ class TokenCrops(NamedTuple):
         return Work(self.present.sum() / TOKEN_RATE)
 
 
-NO_TEXT = -1
-ANY_LANGUAGE = 0
-_MAX_TOKENS_PER_TEXT_TOKEN = 20
-_CACHED_WORDS = 1 << 16
-
-
 @dataclass(frozen=True)
 class TrackLayout:
+    """The sizes of the language model's tracks.
+
+    Attributes:
+        codes: The number of speech codes.
+        speaker_features: The size of a speaker embedding.
+        languages: The language tags, in lower case.
+        max_text_tokens: The longest text of a sequence. Training rejects longer utterances, and a
+            session splits longer text into segments.
+    """
+
     codes: int = 6561
     speaker_features: int = 192
     languages: tuple[str, ...] = ("en",)
-    max_text_tokens: int = 128  # Longer text is spoken in parts; a longer utterance is rejected.
+    max_text_tokens: int = 128
 
     def __post_init__(self) -> None:
         require_positive(self, "speaker_features", "max_text_tokens")
@@ -179,11 +189,11 @@ class TrackLayout:
         return self.codes
 
     def speech_limit(self, text_tokens: Any) -> Any:
-        """When to cut off a model that does not stop by itself."""
+        """Returns the number of speech tokens at which a model that does not stop is cut off."""
         return _MAX_TOKENS_PER_TEXT_TOKEN * text_tokens + int(TOKEN_RATE)
 
     def language_row(self, tag: str | None) -> int:
-        """Letter case does not matter, and "en-US" falls back on "en". No tag leaves it open."""
+        """Returns a tag's embedding row. Case is ignored, and "en-US" falls back on "en"."""
         given = (tag or "").strip().lower().replace("_", "-")
         if given in ("", "auto"):
             return 1 if len(self.languages) == 1 else ANY_LANGUAGE
@@ -194,29 +204,42 @@ class TrackLayout:
 
 
 class Tracks(NamedTuple):
+    """A batch for the language model and the MTP heads: rows of packed sequences.
+
+    Attributes:
+        speech: The previous speech token.
+        text: The text token, or -1 once the text has ended.
+        language: The row of the language's embedding.
+        speaker: The speaker embedding, which is read at position 0 alone.
+        positions: The position within the sequence.
+        segments: 1, 2, ... for a row's sequences, and 0 for padding.
+        targets: The speech token to predict, or -1 where there is none.
+        text_targets: The text token that the target belongs to, and the next one. Both are -1
+            without word timestamps.
+    """
+
     speech: Int[Any, "*rows length"]
-    text: Int[Any, "*rows length"]  # NO_TEXT once the text has ended.
+    text: Int[Any, "*rows length"]
     language: Int[Any, "*rows length"]
-    speaker: Float[Any, "*rows length speaker"]  # Read at position 0 alone.
+    speaker: Float[Any, "*rows length speaker"]
     positions: Int[Any, "*rows length"]
-    segments: Int[Any, "*rows length"]  # 1, 2, ... for a row's sequences; 0 for padding.
+    segments: Int[Any, "*rows length"]
     targets: Int[Any, "*rows length"]
-    # With word times: the text token that the target belongs to, and the one after it.
-    spoken: Int[Any, "*rows length 2"]
+    text_targets: Int[Any, "*rows length 2"]
 
     @classmethod
     def empty(cls, *shape: int, speaker: int) -> "Tracks":
         speech, language, positions, segments = np.zeros((4, *shape), np.int32)
         text, targets = np.full(shape, NO_TEXT, np.int32), np.full(shape, NO_TARGET, np.int32)
-        voices, spoken = np.zeros((*shape, speaker), "f"), np.full((*shape, 2), NO_TARGET, np.int32)
-        return cls(speech, text, language, voices, positions, segments, targets, spoken)
+        voices, words = np.zeros((*shape, speaker), "f"), np.full((*shape, 2), NO_TARGET, np.int32)
+        return cls(speech, text, language, voices, positions, segments, targets, words)
 
     def sparse(self) -> "Tracks":
-        """With only the speaker vectors that are read. The others are 96% of a paper's batch."""
+        """Keeps only the speaker embeddings that are read. The rest is 96% of the paper's batch."""
         return self._replace(speaker=self.speaker[self._starts])
 
     def dense(self) -> "Tracks":
-        """The inverse of `sparse`."""
+        """Undoes `sparse`."""
         return self._replace(speaker=scattered(self.speaker, self._starts))
 
     @property
@@ -229,14 +252,17 @@ class Tracks(NamedTuple):
 
 
 class Sentence(NamedTuple):
+    """One sequence, before it is packed into a row."""
+
     speech: Int[np.ndarray, " tokens"]
     text: Sequence[int]
     language: int
     speaker: Float[np.ndarray, " speaker"]
-    under_way: Int[np.ndarray, " tokens"] | None = None  # Indices into `text`.
+    alignment: Int[np.ndarray, " tokens"] | None = None  # Each token's index into `text`.
 
 
 def pack_tracks(sentences: Sequence[Sentence], layout: TrackLayout, length: int) -> Tracks:
+    """Returns one row that holds the sentences in order."""
     row, start = Tracks.empty(length, speaker=layout.speaker_features), 0
     for segment, sentence in enumerate(sentences, start=1):
         stop = start + len(sentence.speech) + 2
@@ -245,14 +271,22 @@ def pack_tracks(sentences: Sequence[Sentence], layout: TrackLayout, length: int)
         row.speech[start + 1], row.speech[start + 2 : stop] = layout.boundary, sentence.speech
         row.targets[start + 1 : stop - 1], row.targets[stop - 1] = sentence.speech, layout.boundary
         row.text[start + 1 : start + 1 + len(sentence.text)] = sentence.text
-        if sentence.under_way is not None:
+        if sentence.alignment is not None:
             text = np.array([*sentence.text, 0])  # Token 0 stands for the end of the text.
-            row.spoken[start + 1 : stop - 1] = text[sentence.under_way[:, None] + [0, 1]]
+            row.text_targets[start + 1 : stop - 1] = text[sentence.alignment[:, None] + [0, 1]]
         start = stop
     return row
 
 
+def text_tokens(tokenizer: TextTokenizer, text: str) -> list[int]:
+    """Tokenizes word by word. A character of a script without spaces gets no leading space."""
+    words = spaced(text).split()
+    tokens = (tokenizer.encode(x) if UNSPACED.match(x) else tokenizer.encode_word(x) for x in words)
+    return [token for word in tokens for token in word]
+
+
 def label_words(label: Label) -> list[str]:
+    """Returns a transcript's words in normal case."""
     return normal_case([word.text for word in label.words or ()] or label.text.split())
 
 
@@ -309,24 +343,20 @@ class TrackSource(PackedSource[_Entry]):
         return [[usable[entry] for entry in row] for row in rows], rejections
 
     def row(self, row: int, rng: np.random.Generator, open_language: float = 0) -> Tracks:
-        """`open_language` is the chance that an utterance's language is withheld."""
+        """Returns a packed row. `open_language` is the probability of withholding a language."""
         sentences, (split, entries) = [], self.entries(row)
         for index, label, words, near in entries:
             speech = self._stored.tokens(index, split)
             tag = None if rng.random() < open_language else label.language
             text = [token for word in words for token in word]
             voice = self._stored.voice(index, rng, split, near)
-            under_way = _under_way(label, words, len(speech))
-            sentences.append(
-                Sentence(speech, text, self._layout.language_row(tag), voice, under_way)
-            )
+            language, alignment = self._layout.language_row(tag), _alignment(label, words, speech)
+            sentences.append(Sentence(speech, text, language, voice, alignment))
         return pack_tracks(sentences, self._layout, self._length)
 
 
-def _under_way(
-    label: Label, words: list[list[int]], count: int
-) -> Int[np.ndarray, " count"] | None:
-    """A word's tokens share its time evenly."""
+def _alignment(label: Label, words: list[list[int]], speech: Indices) -> Indices | None:
+    """Returns each speech token's index into the text. A word's tokens share its time evenly."""
     if not label.words:
         return None
     starts = [
@@ -334,4 +364,4 @@ def _under_way(
         for word, tokens in zip(label.words, words, strict=True)
         for place in range(len(tokens))
     ]
-    return np.searchsorted(starts[1:], (np.arange(count) + 0.5) / TOKEN_RATE)
+    return np.searchsorted(starts[1:], (np.arange(len(speech)) + 0.5) / TOKEN_RATE)

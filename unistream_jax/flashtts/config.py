@@ -19,7 +19,18 @@ class DefaultSpeaker:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A whole FlashTTS model. One trained on outside speech tokens has no `semantic_tokenizer`."""
+    """The parts of a whole FlashTTS model.
+
+    Attributes:
+        flashtts: The language model.
+        token_to_mel: The network that turns speech tokens into log-mel frames.
+        default_speaker: The speaker embedding for sessions without a voice prompt.
+        draft_heads: The MTP heads, if any were trained.
+        semantic_tokenizer: The speech tokenizer and speaker encoder. A model that was trained on
+            external speech tokens has none.
+        token_sampling: The default sampling settings.
+        vocoder: The vocoder. Without one, audio comes from phase reconstruction.
+    """
 
     flashtts: TrackModelConfig
     token_to_mel: TokenToMelConfig

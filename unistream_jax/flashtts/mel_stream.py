@@ -1,4 +1,4 @@
-"""Streams of speech tokens in, log-mel frames out."""
+"""Streaming inference of the token-to-mel network, for a batch of slots."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from unistream_jax.serving.slots import in_slots, where_active
 
 
 class MelState(NamedTuple):
-    """An entry for each evaluation, which runs one block behind the one before."""
+    """The state of each sampling step. A step runs one block behind the one before."""
 
     streams: PyTree
     tokens: Int[Array, "*slots steps 1 block"]
@@ -30,7 +30,7 @@ def block_noise(seed: UInt32[Array, ""], block: Int[Array, ""]) -> Float[Array, 
 
 
 class TokenBlock(NamedTuple):
-    """In a batch, each leads with an axis of slots."""
+    """A stream's next block of tokens. In a batch, each field has a leading slot axis."""
 
     tokens: Int[Any, "*slots block"]
     present: Bool[Any, "*slots block"]
@@ -42,6 +42,8 @@ class TokenBlock(NamedTuple):
 
 @dataclass(frozen=True)
 class MelStep:
+    """The jitted sampler of the token-to-mel network."""
+
     network: TokenToMel
     steps: int
 
@@ -51,7 +53,7 @@ class MelStep:
         speaker = jnp.zeros((1, self.network.config.speaker_features))
         z = jnp.zeros((1, BLOCK_TOKENS, TOKEN_VALUES))
         given = Conditions(tokens, tokens > 0, speaker)
-        streams = jax.eval_shape(self.network.guided, params, {}, z, t, t, given)[2]
+        streams = jax.eval_shape(self.network.guided, params, {}, z, t, t, given)[1]
         return jax.tree.map(
             lambda x: jnp.zeros((slots, self.steps, *x.shape), x.dtype),
             MelState(streams, given.tokens, given.present),
@@ -61,7 +63,7 @@ class MelStep:
     def __call__(
         self, params: PyTree, state: MelState, blocks: TokenBlock, noise: Float[Array, ""]
     ) -> tuple[MelState, Float[Array, "slots block values"]]:
-        """Takes a block for each slot, and gives the frames of the one `steps` before it."""
+        """Takes a block for each slot, and returns the frames of the one `steps` before it."""
         new, mel = jax.vmap(self._one, (None, 0, 0, None))(params, state, blocks, noise)
         return where_active(blocks.active, new, state), mel
 
@@ -71,7 +73,7 @@ class MelStep:
         def evaluate(z: Array, r: Array, t: Array, own: MelState) -> tuple[Array, Array, MelState]:
             r, t = r.reshape(1, 1, 1), t.reshape(1, 1, 1)
             conditions = Conditions(own.tokens, own.present, block.speaker[None])
-            z, u, streams = self.network.guided(params, own.streams, z, r, t, conditions)
+            (z, u, _), streams = self.network.guided(params, own.streams, z, r, t, conditions)
             return z, u, own._replace(streams=streams)
 
         state = jax.tree.map(lambda x: jnp.where(block.number > 0, x, jnp.zeros_like(x)), state)
@@ -86,10 +88,12 @@ class MelStep:
 
 @dataclass
 class MelStream:
+    """The host's record of one stream."""
+
     speaker: Float[np.ndarray, " speaker"]
     seed: int
     blocks: int = 0
-    owed: int = 0  # Tokens whose frames have not come out yet.
+    pending: int = 0  # Tokens whose frames have not come out yet.
 
     def block(self, tokens: Sequence[int]) -> TokenBlock:
         padded = np.array([*tokens, *[0] * (BLOCK_TOKENS - len(tokens))], np.int32)
@@ -98,7 +102,7 @@ class MelStream:
 
 
 class MelBatch:
-    """A stream must keep its slot. Its frames equal those of the whole utterance at once."""
+    """Decodes streams together, with the offline result. A stream must keep its slot."""
 
     def __init__(self, step: MelStep, params: PyTree, slots: int, noise: float) -> None:
         self._step, self._params, self._slots = step, params, slots
@@ -107,15 +111,14 @@ class MelBatch:
     def feed(
         self, given: Mapping[int, tuple[MelStream, Sequence[int]]]
     ) -> dict[int, Float[np.ndarray, "frames bins"]]:
-        """A block by slot. Only a stream's last may be short; empty ones bring out the rest."""
+        """Takes a block by slot. Only a stream's last may be short; empty ones flush the rest."""
         blocks = {slot: stream.block(tokens) for slot, (stream, tokens) in given.items()}
-        self._state, made = self._step(
-            self._params, self._state, in_slots(blocks, self._slots), self._noise
-        )
-        mel, frames = np.asarray(made), {}
+        batch = in_slots(blocks, self._slots)
+        self._state, output = self._step(self._params, self._state, batch, self._noise)
+        mel, frames = np.asarray(output), {}
         for slot, (stream, tokens) in given.items():
-            stream.blocks, stream.owed = stream.blocks + 1, stream.owed + len(tokens)
-            ready = mel[slot, : stream.owed if stream.blocks > self._step.steps else 0]
-            stream.owed -= len(ready)
+            stream.blocks, stream.pending = stream.blocks + 1, stream.pending + len(tokens)
+            ready = mel[slot, : stream.pending if stream.blocks > self._step.steps else 0]
+            stream.pending -= len(ready)
             frames[slot] = ready.reshape(-1, MEL_BINS)
         return frames

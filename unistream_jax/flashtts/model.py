@@ -1,14 +1,14 @@
 """FlashTTS's language model over stacked tracks, its MTP heads and its sampling settings."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from unistream_jax.flashtts.batches import NO_TEXT, TrackLayout, Tracks
-from unistream_jax.layers.attention import packed_visibility
+from unistream_jax.layers.attention import AttentionMask, packed_visibility
 from unistream_jax.layers.dense import Linear, SwiGLU
 from unistream_jax.layers.language_model import LanguageModel, LanguageModelConfig
 from unistream_jax.layers.network import Network
@@ -23,6 +23,13 @@ from unistream_jax.schema import require_positive, require_range
 @register_part("flashtts/model")
 @dataclass(frozen=True)
 class TrackModelConfig(LanguageModelConfig):
+    """The architecture of the language model: a text model with tracks for speech and language.
+
+    Attributes:
+        layout: The speech codes, the languages and the longest text.
+        language_track: Whether the language's embedding is added to the input.
+    """
+
     layout: TrackLayout = TrackLayout()
     language_track: bool = True
 
@@ -31,7 +38,7 @@ class TrackModelConfig(LanguageModelConfig):
 
 
 class TrackModel(LanguageModel):
-    """The tracks' embeddings are summed."""
+    """The language model. Its input is the sum of the three tracks' embeddings."""
 
     config: TrackModelConfig
 
@@ -39,7 +46,7 @@ class TrackModel(LanguageModel):
         super().setup()
         layout, width = self.config.layout, self.config.backbone.width
         start, rows = nn.initializers.normal(width**-0.5), layout.codes + 1
-        # In fp32, since the tracks are summed before they are rounded.
+        # This table is fp32, since the tracks are summed before they are rounded.
         self.speech_tokens = Table(self.param("speech_embedding", start, (rows, width)), "float32")
         self.speech_head = Table(self.param("speech_lm_head", start, (rows, width)), self.dtype)
         self.speech_bias = self.param("speech_bias", nn.initializers.zeros, (rows,))
@@ -66,21 +73,34 @@ class TrackModel(LanguageModel):
         return (self.speech_tokens[speech] + words + language_embedding).astype(self.dtype)
 
     def hidden_states(self, rows: Tracks) -> Float[Array, "rows length width"]:
+        """Returns the final hidden states of packed rows, after the last norm."""
         tracks = self.embed_tracks(rows.speech, rows.text, rows.language)
         inputs = jnp.where(rows.positions[..., None] == 0, self.embed_speaker(rows.speaker), tracks)
-        prefix, length = jnp.ones_like(rows.positions), rows.positions.shape[1]
-        return self.backbone(
-            inputs, packed_visibility(rows.positions, rows.segments, prefix, length)
-        )
+        return self.backbone(inputs, _attention_mask(rows))
+
+    def layer_outputs(self, rows: Tracks) -> list[Float[Array, "rows length width"]]:
+        """Returns each layer's output in `hidden_states(rows)`. This needs `record=True`."""
+        return self.backbone.layer_outputs([_attention_mask(rows)])[0]
 
     def speech_logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch codes"]:
         return self.speech_head.logits(hidden) + self.speech_bias
 
 
+def _attention_mask(rows: Tracks) -> AttentionMask:
+    prefix, length = jnp.ones_like(rows.positions), rows.positions.shape[1]
+    return packed_visibility(rows.positions, rows.segments, prefix, length)
+
+
 @register_part("flashtts/mtp_heads")
 @dataclass(frozen=True)
 class MtpHeadsConfig:
-    """`width` and `hidden` are the backbone's."""
+    """The architecture of the multi-token prediction (MTP) heads.
+
+    Attributes:
+        heads: The number of heads.
+        width: The backbone's width.
+        hidden: The backbone's `mlp_dim`.
+    """
 
     heads: int
     width: int
@@ -93,43 +113,55 @@ class MtpHeadsConfig:
         return MtpHeads(self).init(key, jnp.zeros((1, self.width)))["params"]
 
 
-class _DraftHead(nn.Module):
+class _MtpHead(nn.Module):
     """A projection and a decoder layer. Over one position, its attention is a linear map."""
 
-    hidden: int
+    mlp_dim: int
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         x += Linear(x.shape[-1], bias=True, zero=True, name="projection")(x)
-        return x + SwiGLU(self.hidden, zero=True, name="mlp")(RMSNorm(1e-6, name="norm")(x))
+        return x + SwiGLU(self.mlp_dim, zero=True, name="mlp")(RMSNorm(1e-6, name="norm")(x))
 
 
 class MtpHeads(Network):
-    """From the state that predicts token p, head k (from 1) gives one that predicts p + k."""
+    """The MTP heads. Head k turns the state that predicts token p into one that predicts p + k."""
 
     config: MtpHeadsConfig
 
     @nn.compact
     def __call__(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch heads width"]:
-        heads: Any = (
-            _DraftHead(self.config.hidden, name=f"head_{k + 1}") for k in range(self.config.heads)
-        )
+        config = self.config
+        heads = (_MtpHead(config.hidden, name=f"head_{k + 1}") for k in range(config.heads))
         return jnp.stack([head(hidden) for head in heads], axis=-2)
 
 
 @register_part("flashtts/sampling")
 @dataclass(frozen=True)
 class TokenSampling:
-    """The defaults are those of the authors' release; each model stores its own."""
+    """How FlashTTS samples. The defaults are the authors'; each model stores its own settings.
 
-    temperature: float = 1.0  # 0 is greedy.
+    Attributes:
+        temperature: The softmax temperature of the speech tokens. 0 is greedy decoding.
+        top_k: The number of most likely tokens that can be drawn.
+        top_p: The probability mass of nucleus sampling.
+        repeat_window: A token that is among this many latest ones is drawn again, from all tokens.
+        heads: The number of MTP heads that draft tokens. None uses all, and 0 is plain decoding.
+        verification: How draft tokens are accepted. `exact` is speculative sampling, which keeps
+            the backbone's distribution. `top_k` is the authors' rule, which accepts any draft
+            among the backbone's best 50 tokens.
+        steps: The number of evaluations of the token-to-mel network.
+        noise: The scale of that network's starting noise.
+    """
+
+    temperature: float = 1.0
     top_k: int = 25
     top_p: float = 0.8
-    repeat_window: int = 10  # A token among the last so many is drawn again, from all tokens.
-    heads: int | None = None  # Draft heads to use; by default, all.
-    verification: Literal["exact", "top_k"] = "exact"  # The authors' `top_k` changes the result.
-    steps: int = 2  # Evaluations of the token-to-mel network.
-    noise: float = 1.0  # Scales that network's starting noise.
+    repeat_window: int = 10
+    heads: int | None = None
+    verification: Literal["exact", "top_k"] = "exact"
+    steps: int = 2
+    noise: float = 1.0
 
     def __post_init__(self) -> None:
         require_positive(self, "top_k", "top_p")

@@ -1,4 +1,4 @@
-"""The paper's networks, and ones that train on a laptop."""
+"""Named model sizes: `0.5b` is that of `paper.py`, and `small` and `toy` train on a laptop."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ from unistream_jax.layers.transformer import TransformerConfig
 
 
 class Preset(NamedTuple):
+    """The architectures of a model's three networks."""
+
     tokenizer: SemanticConfig
     backbone: TransformerConfig
     token_to_mel: TokenToMelConfig

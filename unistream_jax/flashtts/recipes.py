@@ -1,11 +1,11 @@
-"""A FlashTTS that learns the quickstart's corpus on a laptop, and one that learns hums."""
+"""The two FlashTTS experiments that train on a laptop."""
 
 from dataclasses import replace
 
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.flashtts.model import TokenSampling
 from unistream_jax.flashtts.presets import PRESETS
-from unistream_jax.flashtts.stages import FlashExportStage, FlowStage, LanguageStage, MtpStage
+from unistream_jax.flashtts.stages import ExportStage, FlowStage, LanguageStage, MtpStage
 from unistream_jax.flashtts.tokenizer_stages import SemanticTokenizerStage, TokensStage
 from unistream_jax.losses.mean_flow import FlowTimes
 from unistream_jax.recipes.corpus_stages import HumCorpusStage, PiperCorpusStage
@@ -14,9 +14,12 @@ from unistream_jax.train.config import Training, muon
 
 
 def small_flashtts() -> Experiment:
-    """The language model reads each utterance in many word orders, or it learns them by heart."""
+    """Returns the experiment that trains the `small` preset on the quickstart's corpus.
+
+    The language model gets each utterance in many word orders, or it would memorize them.
+    """
     preset, times = PRESETS["small"], FlowTimes(mean=1.2, end_share=0.4)
-    # Piper's times are about 50 ms late, and a cut there would leave a word's onset behind.
+    # Piper's timestamps are about 50 ms late, and a cut there would leave a word's onset behind.
     shuffled = Augmentation(delay=True, reorder=0.7, early_cut_seconds=0.06)
     teacher = FlowStage(
         name="teacher",
@@ -26,6 +29,7 @@ def small_flashtts() -> Experiment:
         times=times,
         training=muon(2200),
     )
+    student = replace(teacher, name="student", model=None, teacher="teacher")
     stages = (
         PiperCorpusStage(),
         SemanticTokenizerStage(
@@ -37,14 +41,7 @@ def small_flashtts() -> Experiment:
         ),
         TokensStage(views=4, augmentation=Augmentation(delay=True)),
         teacher,
-        replace(
-            teacher,
-            name="student",
-            model=None,
-            teacher="teacher",
-            rows=16,
-            training=muon(500, 1e-3),
-        ),
+        replace(student, rows=16, training=muon(500, 1e-3)),
         TokensStage(name="shuffled", views=24, augmentation=shuffled, keep_mel=False),
         LanguageStage(
             tokens="shuffled",
@@ -56,12 +53,13 @@ def small_flashtts() -> Experiment:
             training=muon(2000, 1e-2),
         ),
         MtpStage(tokens="shuffled", rows=4, row_length=256, kl_share=1.0, training=muon(500)),
-        FlashExportStage(sampling=TokenSampling(temperature=0.45, repeat_window=3, noise=0.0)),
+        ExportStage(sampling=TokenSampling(temperature=0.45, repeat_window=3, noise=0.0)),
     )
     return Experiment(stages)
 
 
 def toy_flashtts() -> Experiment:
+    """Returns the experiment that trains the `toy` preset on two hummed languages."""
     preset, times = PRESETS["toy"], FlowTimes(mean=0.4, end_share=0.25)
 
     def training(steps: int, learning_rate: float = 8e-3) -> Training:
@@ -75,6 +73,7 @@ def toy_flashtts() -> Experiment:
         times=times,
         training=training(300),
     )
+    student = replace(teacher, name="student", model=None, teacher="teacher")
     stages = (
         HumCorpusStage(utterances=400, languages=("up", "down")),
         SemanticTokenizerStage(
@@ -96,9 +95,7 @@ def toy_flashtts() -> Experiment:
         ),
         MtpStage(rows=8, row_length=96, kl_share=1.0, training=training(60)),
         teacher,
-        replace(
-            teacher, name="student", model=None, teacher="teacher", training=training(60, 1e-3)
-        ),
-        FlashExportStage(sampling=TokenSampling(repeat_window=0)),
+        replace(student, training=training(60, 1e-3)),
+        ExportStage(sampling=TokenSampling(repeat_window=0)),
     )
     return Experiment(stages)

@@ -1,4 +1,4 @@
-"""Speech tokens at 25 a second, and a speaker vector, from log-mel frames."""
+"""The speech tokenizer: from log-mel frames to 25 tokens/s and a speaker embedding."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +21,21 @@ from unistream_jax.schema import require_positive, require_range
 @register_part("flashtts/semantic_tokenizer")
 @dataclass(frozen=True)
 class SemanticConfig:
+    """The architecture of the speech tokenizer and of its speaker encoder.
+
+    Attributes:
+        width: The number of channels in the convolution blocks.
+        blocks: The number of convolution blocks.
+        digits: The number of FSQ dimensions. There are `3 ** digits` codes.
+        speaker: The speaker encoder.
+        voice_tokens: The most speech, in tokens, that a speaker embedding is computed from.
+    """
+
     width: int = 768
     blocks: int = 12
-    digits: int = 8  # There are 3 ** digits codes.
+    digits: int = 8
     speaker: AggregatorConfig = AggregatorConfig(features=192)
-    voice_tokens: int = 250  # A speaker vector is of this much speech, at most.
+    voice_tokens: int = 250
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "blocks", "voice_tokens")
@@ -40,7 +50,7 @@ class SemanticConfig:
 
 
 class SemanticTokenizer(Network):
-    """Frames of zeros are padding, and change no other frame's result."""
+    """The tokenizer. Frames of zeros are padding, and change no other frame's result."""
 
     config: SemanticConfig
     dtype: Any = jnp.float32
@@ -58,11 +68,13 @@ class SemanticTokenizer(Network):
 
     def quantize(
         self, log_mel: LogMel
-    ) -> tuple[Float[Array, "batch tokens digits"], Int[Array, "batch tokens"]]:
+    ) -> tuple[Float[Array, "batch tokens digits"], Int[Array, "batch tokens"], list[Array]]:
+        """Returns the quantized latents, their codes, and each block's hidden states."""
         x, present = by_token(log_mel)
-        return finite_scalar_quantize(self.encoder(x.astype(self.dtype), present))
+        latents, states = self.encoder(x.astype(self.dtype), present)
+        return *finite_scalar_quantize(latents), states
 
     def speaker(self, log_mel: LogMel) -> Float[Array, "batch speaker"]:
-        """A unit vector."""
+        """Returns a speaker embedding of unit length."""
         x, present = by_token(log_mel[:, : self.config.voice_tokens * MELS_PER_TOKEN])
         return unit(self.aggregator(nn.relu(self.tap(x.astype(self.dtype))), present))

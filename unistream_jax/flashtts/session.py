@@ -2,8 +2,8 @@
 
 import functools
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,54 +15,89 @@ from jaxtyping import Array, Float, PyTree
 from unistream_jax.audio import phase
 from unistream_jax.audio.mel import MELS_PER_FRAME, MELS_PER_TOKEN, TOKEN_SAMPLES
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples, frame_count
+from unistream_jax.compilation import compilation_cache
 from unistream_jax.data.speaker_crops import clip_frames
 from unistream_jax.errors import UserError, first_line
+from unistream_jax.flashtts.batches import Sentence, Tracks, pack_tracks
+from unistream_jax.flashtts.config import ModelConfig
 from unistream_jax.flashtts.mel_stream import MelBatch, MelStep, MelStream
 from unistream_jax.flashtts.model import MtpHeads, TokenSampling, TrackModel
 from unistream_jax.flashtts.semantic_tokenizer import SemanticTokenizer
 from unistream_jax.flashtts.token_step import TokenStep
-from unistream_jax.flashtts.token_stream import Drafting, TokenBatch, TokenStream
+from unistream_jax.flashtts.token_stream import TokenBatch, TokenStream, drafting_summary
 from unistream_jax.flashtts.token_to_mel import BLOCK_TOKENS, TokenToMel
 from unistream_jax.layers.execution import cast_for_inference, on_device
+from unistream_jax.registry import register_system
 from unistream_jax.serving.arguments import Voice, of_type, voice_prompt
 from unistream_jax.serving.inference_params import Precision, activation_dtype, inference_params
 from unistream_jax.serving.mel_player import LogMel, MelPlayer
-from unistream_jax.serving.pool import Pool, check_slots
+from unistream_jax.serving.pool import Pool
 from unistream_jax.serving.tts import BaseTtsSession, TtsModel, checked_options, warming_up
 from unistream_jax.speech.vocoder import Vocoder
+from unistream_jax.text.words import spaced
 from unistream_jax.weights.model_folder import ModelFolder
 
-Parts = tuple[TokenStream, MelStream, MelPlayer]
+Embedding = Float[np.ndarray, " speaker"]
+_PACED_TEXTS = 20
+_ALL_TOKENS = 2**30
 
 
 @dataclass(frozen=True)
 class Latency:
-    """Seconds from the session's start to its first audio, and the three parts of that."""
+    """The time from a session's start to its first audio, and the three parts of it, in seconds.
 
-    first_token: float  # Waiting for the first text token.
-    language_model: float  # Making the first packet's speech tokens, and waiting for their text.
-    decoder: float  # From tokens to audio.
+    Attributes:
+        first_token: The wait for the first text token.
+        language_model: The time to generate the first packet's speech tokens, with any further
+            wait for text.
+        decoder: The time from those tokens to audio.
+        first_packet: The sum of the three.
+    """
+
+    first_token: float
+    language_model: float
+    decoder: float
     first_packet: float
 
 
-class FlashPool(Pool["FlashSession"]):
-    """The language model and the mel decoder run on one batch. Each stream has its own player."""
+def latency_summary(latencies: Sequence[Latency]) -> dict[str, float]:
+    """Returns the median of each field, in milliseconds."""
+    rows = [asdict(latency) for latency in latencies]
+    return {f"{n}_ms": round(1000 * float(np.median([x[n] for x in rows])), 1) for n in rows[0]}
 
-    def __init__(
-        self,
-        parts: Callable[[Any, str | None, int], Parts],
-        tokens: TokenBatch,
-        mel: MelBatch,
-        slots: int,
-    ) -> None:
+
+class FlashPool(Pool["FlashSession"]):
+    """Continuous batching of the language model and the token-to-mel network.
+
+    The last step, from log-mel frames to audio, runs stream by stream.
+    """
+
+    def __init__(self, model: "FlashTts", slots: int, sampling: TokenSampling | None) -> None:
         super().__init__(slots)
-        self._parts, self._tokens, self._mel = parts, tokens, mel
+        sampling = of_type(sampling or model.sampling, TokenSampling, "sampling")
+        self._model, self._tokens = model, model.token_batch(self.slots, sampling)
+        self._mel = model.mel_batch(self.slots, sampling)
 
     def speak(
         self, voice: Any = None, *, language: str | None = None, seed: int = 0
     ) -> "FlashSession":
-        """`voice` may also be a speaker vector, or its .npy file."""
-        return FlashSession(self, *self._parts(voice, *checked_options(language, seed)))
+        """Starts a session. `voice` may also be a speaker embedding, or its `.npy` file."""
+        language, seed = checked_options(language, seed)
+        model, speaker = self._model, self._model.speaker(voice)
+        row = model.layout.language_row(language)
+        tokens = TokenStream(self._tokens.step, model.text, speaker, row, seed)
+        return FlashSession(self, tokens, MelStream(speaker, seed), model.player())
+
+    def generate(self, text: str, voice: Any, **options: Any) -> tuple[TokenStream, list[Any]]:
+        """Runs the language model alone on a whole text. Returns its stream and its segments."""
+        session = self.speak(voice, **options)
+        session.put(text)
+        session.end()
+        segments = list(session.tokens.text.segments)
+        with self.lock():
+            self._tokens.fill({session.slot: session.tokens}, _ALL_TOKENS)
+            session.cancel()
+        return session.tokens, segments
 
     def _advance(self, sessions: list["FlashSession"]) -> None:
         self._tokens.fill({session.slot: session.tokens for session in sessions}, BLOCK_TOKENS)
@@ -76,10 +111,17 @@ class FlashPool(Pool["FlashSession"]):
 
 
 class FlashSession(BaseTtsSession):
+    """One stream of TTS.
+
+    Attributes:
+        drafting: The counts of speculative decoding so far.
+        latency: The time to the first audio, once there is some.
+    """
+
     def __init__(
         self, pool: FlashPool, tokens: TokenStream, mel: MelStream, player: MelPlayer
     ) -> None:
-        self.tokens, self.mel, self._player = tokens, mel, player
+        self.tokens, self.mel, self._player, self.drafting = tokens, mel, player, tokens.drafting
         self._text_is_late, self._all_decoded, self._frames = True, False, list[LogMel]()
         self._samples, self._started, self._decoding = 0, time.perf_counter(), 0.0
         self._first_token: float | None = None
@@ -89,7 +131,7 @@ class FlashSession(BaseTtsSession):
     def _put(self, text: str) -> None:
         try:
             self.tokens.text.feed(text)
-        finally:  # A refusal, too, may pass on words that were waiting.
+        finally:  # Even a rejected piece may release words that were waiting.
             self._note_text()
 
     def _end(self) -> None:
@@ -105,9 +147,20 @@ class FlashSession(BaseTtsSession):
     def seconds_spoken(self) -> float:
         return self._samples / SAMPLE_RATE
 
-    @property
-    def drafting(self) -> Drafting:
-        return self.tokens.drafting
+    def paced_latency(self, text: str, words_per_second: float) -> Latency:
+        """Feeds a new session until its first audio. Word n arrives after n + 1 intervals."""
+        if not words_per_second >= 1:
+            raise UserError(f"the pace must be at least 1 word a second, not {words_per_second}")
+        started = time.perf_counter()
+        for number, word in enumerate(spaced(text).split(), start=1):
+            time.sleep(max(0, started + number / words_per_second - time.perf_counter()))
+            if next(self.feed(word + " "), None) is not None:
+                break
+        else:
+            next(self.close(), None)
+        if self.latency is None:
+            raise UserError("the text has no words")
+        return self.latency
 
     def _note_text(self) -> None:
         self._text_is_late = False
@@ -115,11 +168,13 @@ class FlashSession(BaseTtsSession):
             self._first_token = time.perf_counter() - self._started
 
     def next_block(self) -> list[int] | None:
-        """None while the text is late, and once all frames are out."""
-        made, self.cut_offs = self.tokens.tokens, self.tokens.cut_offs
-        self._text_is_late = len(made) < BLOCK_TOKENS and not self._ended
-        self._all_decoded = self._ended and not (made or self.mel.owed)
-        return None if self._text_is_late or self._all_decoded else made[:BLOCK_TOKENS]
+        """Returns the next tokens to decode, or None if the text is late or all are decoded."""
+        for _ in range(self.tokens.cut_offs - self.cut_offs):
+            self._note_cut_off("the model did not stop speaking; cut off")
+        tokens = self.tokens.tokens
+        self._text_is_late = len(tokens) < BLOCK_TOKENS and not self._ended
+        self._all_decoded = self._ended and not (tokens or self.mel.pending)
+        return None if self._text_is_late or self._all_decoded else tokens[:BLOCK_TOKENS]
 
     def receive(self, frames: LogMel) -> None:
         del self.tokens.tokens[:BLOCK_TOKENS]
@@ -128,12 +183,12 @@ class FlashSession(BaseTtsSession):
     def play(self, decoding_since: float) -> None:
         if self._frames:
             frames, self._frames = np.concatenate(self._frames), []
-            self._give(self._player.feed(frames), decoding_since)
+            self._emit(self._player.feed(frames), decoding_since)
         elif self._all_decoded:
-            self._give(self._player.close(), decoding_since)
+            self._emit(self._player.close(), decoding_since)
             self.finished = True
 
-    def _give(self, audio: Samples, decoding_since: float) -> None:
+    def _emit(self, audio: Samples, decoding_since: float) -> None:
         self._decoding += time.perf_counter() - decoding_since
         if len(audio):
             self._samples += len(audio)
@@ -145,65 +200,112 @@ class FlashSession(BaseTtsSession):
         return Latency(first, total - first - self._decoding, self._decoding, total)
 
 
-Vector = Float[np.ndarray, " speaker"]
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _speaker(tokenizer: SemanticTokenizer, params: PyTree, log_mel: Array) -> Array:
     return tokenizer.with_params(params).speaker(log_mel[None])[0]
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _layer_outputs(model: TrackModel, params: PyTree, row: Tracks) -> list[Array]:
+    model, rows = model.with_params(params, record=True), jax.tree.map(lambda x: x[None], row)
+    model.hidden_states(rows)
+    return model.layer_outputs(rows)
+
+
+@register_system("flashtts")
 class FlashTts(TtsModel):
-    token_step = TokenStep
+    """A FlashTTS model that is ready for inference. `flashtts.load` returns one.
+
+    Attributes:
+        config: Its parts.
+        sampling: Its default sampling settings.
+    """
+
+    title = "FlashTTS"
 
     def __init__(
         self, folder: ModelFolder, name: str = "this model", precision: Precision = "auto"
     ) -> None:
-        self.config, self.text, self.name = folder.config, folder.text, name
-        config, self._dtype = folder.config, activation_dtype(precision)
-        if not (config.flashtts and config.token_to_mel):
+        super().__init__(folder, name, precision)
+        if not {"flashtts", "token_to_mel"} <= folder.parts.keys():
             raise UserError(f"{name}: holds only a part of a FlashTTS model; use the export")
-        self.layout, self.sampling = config.flashtts.layout, config.token_sampling
-        self._model = TrackModel(config.flashtts, self._dtype)
-        self._decoder = TokenToMel(config.token_to_mel, self._dtype)
-        self._params = {}
-        for part in config.networks:
+        self.config, self._dtype = folder.config(ModelConfig, name), activation_dtype(precision)
+        self.layout, self.sampling = self.config.flashtts.layout, self.config.token_sampling
+        self._model = TrackModel(self.config.flashtts, self._dtype)
+        for part in folder.without_heads().networks:
             if part in ("flashtts", "draft_heads"):
                 self._params[part] = inference_params(folder.params[part], precision)
             else:
                 dtype = np.dtype("float32") if part == "vocoder" else self._dtype
                 self._params[part] = on_device(cast_for_inference(folder.params[part], dtype))
 
+    @compilation_cache()
     def speakers(self, slots: int, sampling: TokenSampling | None = None) -> FlashPool:
-        settings = of_type(sampling or self.sampling, TokenSampling, "sampling")
-        tokens = self.token_batch(slots := check_slots(slots), settings)
+        """Returns a pool that batches up to `slots` sessions, which start with its `speak`."""
+        return FlashPool(self, slots, sampling)
 
-        def parts(voice: Voice | Vector | None, language: str | None, seed: int) -> Parts:
-            speaker, row = self.speaker(voice), self.layout.language_row(language)
-            stream = TokenStream(tokens.step, self.text, speaker, row, seed)
-            return stream, MelStream(speaker, seed), self.player()
+    @compilation_cache()
+    def hidden_states(
+        self, text: str, voice: Any = None, **options: Any
+    ) -> list[Float[np.ndarray, "1 tokens width"]]:
+        """Generates a text's speech tokens, and returns each language model layer's output.
 
-        return FlashPool(parts, tokens, self.mel_batch(slots, settings), slots)
+        Position n holds the states that predict speech token n, at 25 tokens/s. They are those
+        that a custom loss gets in training, so `model.heads[name](states[-1])` reads a head.
 
-    def speaker(self, voice: Voice | Vector | None) -> Vector:
-        """With no voice, that of the first utterance in training."""
+        Args:
+            text: The text to synthesize.
+            voice: The voice, as for `speak`.
+            **options: `language`, `seed` and `sampling`, as for `speak`. With the same ones,
+                `synthesize` returns the audio of the same tokens.
+        """
+        stream, segments = self.speakers(1, options.pop("sampling", None)).generate(
+            text, voice, **options
+        )
+        backbone = self.config.flashtts.backbone
+        found = [np.zeros((backbone.layers, 1, 0, backbone.width), np.float32)]
+        for segment in segments:
+            count = len(segment.speech)
+            sentence = Sentence(
+                np.array(segment.speech), segment.tokens, stream.language, stream.speaker
+            )
+            row = pack_tracks([sentence], self.layout, 1 << (count + 1).bit_length())
+            states = _layer_outputs(self._model, self._params["flashtts"], row)
+            found.append(np.asarray(states, np.float32)[:, :, 1 : count + 1])
+        return list(np.concatenate(found, axis=2))
+
+    @compilation_cache()
+    def timing_figures(self, requests: Sequence[Any], seed: int, pace: float) -> dict[str, Any]:
+        """Returns what `evaluation.latency.timings` adds for FlashTTS. `pace` is in words/s."""
+        counts, paced = [], list[Latency]()
+        for text, voice, language in requests:
+            stream, _ = self.speakers(1).generate(text, voice, language=language, seed=seed)
+            counts.append(stream.drafting)
+            if len(paced) < _PACED_TEXTS:
+                session = self.speak(voice, language=language, seed=seed)
+                paced.append(session.paced_latency(text, pace))
+        latency = {"words_per_second": pace} | latency_summary(paced)
+        return drafting_summary(counts) | {"paced": latency}
+
+    @compilation_cache()
+    def speaker(self, voice: Voice | Embedding | None) -> Embedding:
+        """Returns a voice's speaker embedding. The default is the first training speaker's."""
         if voice is None:
-            return np.array(self.config.default_speaker, np.float32)
+            return np.array(self.config.default_speaker.vector, np.float32)
         if isinstance(voice, str | PathLike) and Path(voice).suffix.lower() == ".npy":
-            voice = _read_vector(Path(voice))
-        if hasattr(voice, "shape") or _is_list_of_floats(voice):
+            voice = _read_embedding(Path(voice))
+        is_list = isinstance(voice, list | tuple) and all(isinstance(x, float) for x in voice)
+        if is_list or hasattr(voice, "shape"):
             size, vector = self.layout.speaker_features, np.asarray(voice).squeeze()
             usable = vector.dtype.kind == "f" and np.isfinite(vector).all() and vector.any()
             if vector.shape != (size,) or not usable:
                 raise UserError(
-                    f"a speaker vector is {size} finite floats, not all 0; "
+                    f"a speaker embedding is {size} finite floats, not all 0; "
                     "pass audio as a pair (samples, rate)"
                 )
             return vector.astype(np.float32)
         if (config := self.config.semantic_tokenizer) is None:
-            raise UserError(
-                f"{self.name}: learned from outside speaker vectors; give one as the voice"
-            )
+            raise UserError(f"{self.name}: has no speaker encoder; give an embedding as the voice")
         prompt = voice_prompt(voice, frame_count(config.voice_tokens * TOKEN_SAMPLES))
         frames = config.voice_tokens * MELS_PER_TOKEN
         log_mel = clip_frames(prompt, on_mel=True)[:frames]
@@ -212,20 +314,23 @@ class FlashTts(TtsModel):
         return np.asarray(_speaker(tokenizer, self._params["semantic_tokenizer"], padded))
 
     def token_batch(self, slots: int, sampling: TokenSampling) -> TokenBatch:
-        drafts = self.config.draft_heads
-        available = drafts.heads if drafts else 0
+        """Returns the language model's decoder for `slots` streams."""
+        mtp = self.config.draft_heads
+        available = mtp.heads if mtp else 0
         heads = available if sampling.heads is None else sampling.heads
         if not 0 <= heads <= available:
-            raise UserError(f"{self.name}: has {available} draft head(s), not {heads}")
-        step = self.token_step(self._model, MtpHeads(drafts) if drafts else None, heads, sampling)
+            raise UserError(f"{self.name}: has {available} MTP head(s), not {heads}")
+        step = TokenStep(self._model, MtpHeads(mtp) if mtp else None, heads, sampling)
         params = {part: self._params.get(part) for part in ("flashtts", "draft_heads")}
         return TokenBatch(step, params, slots)
 
     def mel_batch(self, slots: int, sampling: TokenSampling) -> MelBatch:
-        step = MelStep(self._decoder, sampling.steps)
+        """Returns the token-to-mel decoder for `slots` streams."""
+        step = MelStep(TokenToMel(self.config.token_to_mel, self._dtype), sampling.steps)
         return MelBatch(step, self._params["token_to_mel"], slots, sampling.noise)
 
     def player(self) -> MelPlayer:
+        """Returns what turns one stream's log-mel frames into audio."""
         if self.config.vocoder is None:
             return MelPlayer.by_phase(phase.ROUNDS, MELS_PER_FRAME)
         vocoder = Vocoder(self.config.vocoder, self._dtype)
@@ -239,11 +344,17 @@ class FlashTts(TtsModel):
             _ = *session.feed(text), *session.close()
 
 
-def _is_list_of_floats(voice: object) -> bool:
-    return isinstance(voice, list | tuple) and all(isinstance(x, float) for x in voice)
+def load(folder: str | PathLike[str], precision: str = "auto") -> FlashTts:
+    """Opens a FlashTTS model folder.
+
+    Args:
+        folder: A local folder or a `gs://` path.
+        precision: The weights' type for inference: `auto`, `float32`, `bfloat16` or `int8`.
+    """
+    return FlashTts.load(folder, precision)
 
 
-def _read_vector(path: Path) -> np.ndarray:
+def _read_embedding(path: Path) -> np.ndarray:
     try:
         return np.array(np.lib.format.open_memmap(path, "r"))
     except (OSError, ValueError) as error:

@@ -18,16 +18,9 @@ from unistream_jax.data.rejections import DataRequirement
 from unistream_jax.data.shards import DataSet
 from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
-from unistream_jax.flashtts.batches import (
-    GROUP_STEPS,
-    TokenCrops,
-    TokenSplit,
-    TrackLayout,
-    Tracks,
-    TrackSource,
-    label_words,
-    require_fit,
-)
+from unistream_jax.flashtts import batches
+from unistream_jax.flashtts.batches import TokenCrops, TokenSplit, TrackLayout, Tracks, TrackSource
+from unistream_jax.flashtts.config import DefaultSpeaker
 from unistream_jax.flashtts.model import (
     MtpHeads,
     MtpHeadsConfig,
@@ -43,40 +36,42 @@ from unistream_jax.layers.language_model import LanguageModelConfig
 from unistream_jax.layers.transformer import TransformerConfig
 from unistream_jax.losses.mean_flow import FlowTimes
 from unistream_jax.progress import say
-from unistream_jax.recipes.experiment import DryRun, Run
-from unistream_jax.recipes.export_stage import ExportStage
+from unistream_jax.recipes import export_stage
+from unistream_jax.recipes.experiment import Run
 from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.schema import require_positive, require_range
-from unistream_jax.text.segments import text_tokens
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.text.words import spaced
 from unistream_jax.train.feed import Feed
 from unistream_jax.train.state import Learner
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
-_OPEN_LANGUAGE_SHARE = 0.1  # These utterances teach the model to speak with no language given.
+_OPEN_LANGUAGE_SHARE = 0.1  # These utterances teach the model to work with no language given.
 _SHORTEST_STEP_SECONDS = 0.005
 
 
 @dataclass(frozen=True, kw_only=True)
 class _TrackStage(ModelStage):
+    """A stage whose batches are `Tracks`."""
+
     tokens: str = "tokens"
     row_length: int
 
     has_transformer = True
 
     def _layout_owner(self, run: Run) -> str:
-        """The stage whose settings hold the languages and the longest text."""
+        """Returns the stage whose settings hold the languages and the longest text."""
         return self.name
 
     def data_requirements(self, run: Run) -> list[DataRequirement]:
         start, owner = self.starting_point(run), self._layout_owner(run)
-        layout = self.model_of(start).config.layout
-        tokens_of = functools.cache(functools.partial(text_tokens, start.text))
+        layout = start.parts["flashtts"].layout
+        tokens_of = functools.cache(functools.partial(batches.text_tokens, start.text))
 
         def require(label: Label, row_length: int, max_text_tokens: int) -> None:
-            text = sum(len(tokens_of(word)) for word in label_words(label))
-            require_fit(label, text, replace(layout, max_text_tokens=max_text_tokens), row_length)
+            text = sum(len(tokens_of(word)) for word in batches.label_words(label))
+            limited = replace(layout, max_text_tokens=max_text_tokens)
+            batches.require_fit(label, text, limited, row_length)
 
         def advice(rejected: Sequence[tuple[Label, str]]) -> list[str]:
             tags = {label.language.lower() for label, why in rejected if "`languages`" in why}
@@ -90,12 +85,12 @@ class _TrackStage(ModelStage):
         return [DataRequirement(self.name, run.sample(self.tokens), limits, require, advice)]
 
     def model_of(self, start: ModelFolder) -> TrackModel:
-        assert start.config.flashtts is not None
+        """Returns the language model, at this stage's precision."""
         dtype = compute_dtype(self.training.precision)
-        return TrackModel(start.config.flashtts, dtype, self.training.execution)
+        return TrackModel(start.parts["flashtts"], dtype, self.training.execution)
 
     def feed(self, run: Run, start: ModelFolder, share: Share = Share()) -> Feed:
-        layout, seed = self.model_of(start).config.layout, run.seed(self.name)
+        layout, seed = start.parts["flashtts"].layout, run.seed(self.name)
         sources = {
             name: TrackSource(split, layout, start.text, self.row_length, seed)
             for name, split in DataSet(run.output(self.tokens)).splits.items()
@@ -104,14 +99,12 @@ class _TrackStage(ModelStage):
             raise UserError(f"{self.name}: no example is left; {sources['train'].rejected}")
         say(f"{self.name}: {sources['train'].utterances} examples; {sources['train'].rejected}")
 
-        count = self.rows
-
         @functools.cache
         def dealt(source: TrackSource) -> Any:
-            return dealt_rows([source], [1], count, seed, share)
+            return dealt_rows([source], [1], self.rows, seed, share)
 
         def batch(source: TrackSource, key: tuple[int, ...]) -> Tracks:
-            chosen = zip(share.of(count), dealt(source)[key[-1]], strict=True)
+            chosen = zip(share.of(self.rows), dealt(source)[key[-1]], strict=True)
             rows = [
                 source.row(row, np.random.default_rng([*key, place]), _OPEN_LANGUAGE_SHARE)
                 for place, (_, row) in chosen
@@ -130,24 +123,37 @@ class _TrackStage(ModelStage):
         return self.rows * self.row_length * costs.TRACK_POSITION
 
     def blank_batch(self, start: ModelFolder) -> Tracks:
-        features = self.model_of(start).config.layout.speaker_features
+        features = start.parts["flashtts"].layout.speaker_features
         empty = Tracks.empty(self.rows, self.row_length, speaker=features)
         return empty._replace(segments=empty.segments + 1)
 
 
-def _matrix_values(start: ModelFolder, *prefixes: str) -> int:
-    shapes = start.config.shapes().items()
-    return sum(math.prod(shape) for name, shape in shapes if name.startswith(prefixes))
+def _size(start: ModelFolder, *prefixes: str) -> int:
+    """Counts the parameters whose flat names have one of the prefixes."""
+    return sum(math.prod(x) for name, x in start.shapes().items() if name.startswith(prefixes))
 
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageStage(_TrackStage):
-    """The transformer is the architecture `model`, or the text model of the stage `backbone`."""
+    """Trains the language model to predict the next speech token. This is the paper's stage 1.
+
+    Attributes:
+        tokens: The `TokensStage` whose output it trains on.
+        row_length: The number of positions in a packed row.
+        model: The architecture of a transformer to train from scratch.
+        backbone: In place of `model`, the stage whose pretrained text model it starts from.
+        text_tokens: The largest vocabulary of the text tokenizer that is trained for `model`.
+        languages: The language tags. Utterances in other languages are rejected.
+        language_track: Whether the language's embedding is added to the input.
+        max_text_tokens: The longest text of an utterance, and of a segment in a session.
+        name_words: Whether to also predict the current and the next text token. This helps a model
+            that trains from scratch, and needs word timestamps.
+    """
 
     name: str = "language_model"
     model: TransformerConfig | None = None
     backbone: str | None = None
-    text_tokens: int = 1024  # At most, for the text tokenizer that `model` gets.
+    text_tokens: int = 1024
     languages: tuple[str, ...] = ("en",)
     language_track: bool = True
     max_text_tokens: int = 128
@@ -175,37 +181,37 @@ class LanguageStage(_TrackStage):
         network = TrackModelConfig(
             language.backbone, layout, self.language_track, vocabulary=language.vocabulary
         )
-        voice = np.zeros(layout.speaker_features)
-        if not isinstance(run, DryRun):
-            split = TokenSplit(DataSet(run.output(self.tokens))["train"])
-            voice = split.voice(0, np.random.default_rng(0))
-        maker = tokens.maker(run)
-        config = replace(maker.config, flashtts=network, default_speaker=tuple(voice.tolist()))
-        return ModelFolder(config, maker.params | {"flashtts": weights}, text)
+        tokenizer, unknown = tokens.tokenizer_model(run), DefaultSpeaker(())
+        parts = {**tokenizer.parts, "flashtts": network, "default_speaker": unknown}
+        return ModelFolder(parts, tokenizer.params | {"flashtts": weights}, text)
 
-    def _texts(self, run: Run) -> DataSet | None:
-        """Until there are speech tokens, their data set has the same words."""
-        if isinstance(run, DryRun):
-            return run.known_data(tokens_stage(run, self.tokens))
-        return DataSet(run.output(self.tokens))
+    def initialized(self, run: Run, start: ModelFolder) -> ModelFolder:
+        split = TokenSplit(DataSet(run.output(self.tokens))["train"])
+        voice = split.voice(0, np.random.default_rng(0))
+        return start.with_parts(default_speaker=DefaultSpeaker(tuple(voice.tolist())))
 
     def _text_model(self, run: Run) -> tuple[LanguageModelConfig, dict[str, Any], TextTokenizer]:
         if self.model:
-            text, data = TextTokenizer.of_size(self.text_tokens), self._texts(run)
-            if data:
+            text, stored = TextTokenizer.of_size(self.text_tokens), run.known_output(self.tokens)
+            # Until the speech tokens are stored, their source has the same words.
+            if (
+                data := DataSet(stored)
+                if stored
+                else run.known_data(tokens_stage(run, self.tokens))
+            ):
                 labels = data["train"].sample_labels()
                 words = [word for label in labels for word in spaced(label.text).split()]
                 text = TextTokenizer.train(words, self.text_tokens)
             return LanguageModelConfig(self.model, vocabulary=text.size), {}, text
         folder = run.model(str(self.backbone))
-        if folder.config.language_model is None:
+        if "language_model" not in folder.parts:
             raise UserError(f"{self.name}: the backbone '{self.backbone}' is no text model")
         weights = {n: x for n, x in folder.params["language_model"].items() if n != "lm_head"}
-        return folder.config.language_model, weights, folder.text
+        return folder.parts["language_model"], weights, folder.text
 
     def learner(self, run: Run, start: ModelFolder) -> Learner:
         objective = TrackObjective(self.model_of(start), self.name_words)
-        flops = 6.0 * _matrix_values(start, "flashtts/backbone/", "flashtts/speech_lm_head")
+        flops = 6.0 * _size(start, "flashtts/backbone/", "flashtts/speech_lm_head")
         return Learner(
             objective.init,
             objective,
@@ -217,7 +223,16 @@ class LanguageStage(_TrackStage):
 
 @dataclass(frozen=True, kw_only=True)
 class MtpStage(_TrackStage):
-    """Each head learns the data's tokens, and the backbone's distribution by `kl_share`."""
+    """Trains the MTP heads on the frozen language model. This is the paper's stage 2.
+
+    Attributes:
+        tokens: The `TokensStage` whose output it trains on.
+        row_length: The number of positions in a packed row.
+        start: The stage that trained the language model.
+        heads: The number of MTP heads.
+        kl_share: The weight of the KL divergence from the backbone's distribution. The
+            cross-entropy of the data's tokens gets the rest.
+    """
 
     name: str = "heads"
     start: str = "language_model"
@@ -238,20 +253,17 @@ class MtpStage(_TrackStage):
 
     def starting_point(self, run: Run) -> ModelFolder:
         start = run.model(self.start)
-        if start.config.flashtts is None:
+        if "flashtts" not in start.parts:
             raise UserError(f"{self.name}: '{self.start}' holds no FlashTTS language model")
-        backbone = start.config.flashtts.backbone
+        backbone = start.parts["flashtts"].backbone
         heads = MtpHeadsConfig(self.heads, backbone.width, backbone.hidden)
-        return replace(start, config=replace(start.config, draft_heads=heads))
+        return start.with_parts(draft_heads=heads)
 
     def learner(self, run: Run, start: ModelFolder) -> Learner:
-        model, heads = self.model_of(start), start.config.draft_heads
-        assert heads is not None
+        model, heads = self.model_of(start), start.parts["draft_heads"]
         shares = {"ce": 1 - self.kl_share, "kl": self.kl_share, "overlap": 0.0}
-        flops = 2.0 * _matrix_values(start, "flashtts/backbone/") + 6.0 * _matrix_values(
-            start, "draft_heads/"
-        )
-        flops += (2.0 + 4 * self.heads) * _matrix_values(start, "flashtts/speech_lm_head")
+        flops = 2.0 * _size(start, "flashtts/backbone/") + 6.0 * _size(start, "draft_heads/")
+        flops += (2.0 + 4 * self.heads) * _size(start, "flashtts/speech_lm_head")
         return Learner(
             lambda key: {"draft_heads": heads.init_params(key)},
             MtpObjective(model, MtpHeads(heads)),
@@ -263,7 +275,15 @@ class MtpStage(_TrackStage):
 
 @dataclass(frozen=True, kw_only=True)
 class FlowStage(ModelStage):
-    """A teacher is the architecture `model`. A student starts as a copy of the stage `teacher`."""
+    """Trains the token-to-mel network: a teacher by flow matching, or a student by mean flow.
+
+    Attributes:
+        tokens: The `TokensStage` whose output it trains on.
+        model: The architecture of a teacher.
+        teacher: In place of `model`, the stage whose network a student copies and distils.
+        row_blocks: The length of a crop, in blocks of six speech tokens.
+        times: The distribution of the flow times.
+    """
 
     tokens: str = "tokens"
     model: TokenToMelConfig | None = None
@@ -289,21 +309,21 @@ class FlowStage(ModelStage):
         if self.model:
             codes, features = tokens.sizes(run)
             network = replace(self.model, codes=codes, speaker_features=features, distilled=False)
-            return ModelFolder(ModelConfig(token_to_mel=network), {})
+            return ModelFolder({"token_to_mel": network})
         teacher = run.model(str(self.teacher))
-        if (taught := teacher.config.token_to_mel) is None or taught.distilled:
+        if (config := teacher.parts.get("token_to_mel")) is None or config.distilled:
             raise UserError(f"{self.name}: '{self.teacher}' is no flow-matching teacher")
-        return replace(teacher, config=ModelConfig(token_to_mel=replace(taught, distilled=True)))
+        student = {"token_to_mel": replace(config, distilled=True)}
+        return replace(teacher.without_heads(), parts=student)
 
     def learner(self, run: Run, start: ModelFolder) -> Learner:
-        config = start.config.token_to_mel
-        assert config is not None
-        usual = TokenToMel(replace(config, distilled=False), compute_dtype(self.training.precision))
-        objective = FlowObjective(usual, self.times)
+        config, dtype = start.parts["token_to_mel"], compute_dtype(self.training.precision)
+        teacher = TokenToMel(replace(config, distilled=False), dtype)
+        objective = FlowObjective(teacher, self.times)
         if self.teacher:  # The student stays in fp32: its target holds its own derivative.
-            objective = FlowObjective(TokenToMel(config), self.times, usual)
+            objective = FlowObjective(TokenToMel(config), self.times, teacher)
         return Learner(
-            start.config.init_params,
+            start.init_params,
             objective,
             warm_start=start.params,
             constants=start.params.get("token_to_mel", {}),
@@ -315,19 +335,26 @@ class FlowStage(ModelStage):
         sources = {n: TokenSplit(s) for n, s in splits.items()}
         rows, length = self.rows, self.row_blocks * BLOCK_TOKENS
         feed = self.drawn(run, sources, lambda s, key: s.crops(rows, length, key, share))
-        return replace(feed, chunk_steps=GROUP_STEPS if sources["train"].in_groups else 1)
+        return replace(feed, chunk_steps=batches.GROUP_STEPS if sources["train"].in_groups else 1)
 
     def input_seconds(self, run: Run) -> float:
         return self.rows * costs.TOKEN_CROP
 
     def blank_batch(self, start: ModelFolder) -> TokenCrops:
-        assert start.config.token_to_mel is not None
-        features = start.config.token_to_mel.speaker_features
+        features = start.parts["token_to_mel"].speaker_features
         return TokenCrops.empty(list(range(self.rows)), self.row_blocks * BLOCK_TOKENS, features)
 
 
 @dataclass(frozen=True, kw_only=True)
-class FlashExportStage(ExportStage):
+class ExportStage(export_stage.ExportStage):
+    """Joins the trained networks into the model folder `<name>/flashtts`.
+
+    Attributes:
+        model: The stage with the language model, and the MTP heads if there are any.
+        parts: The stages whose networks are added: a token-to-mel network, and perhaps a vocoder.
+        sampling: The sampling settings that the model stores as its defaults.
+    """
+
     model: str = "heads"
     parts: tuple[str, ...] | None = ("student",)
     sampling: TokenSampling = TokenSampling()
@@ -335,7 +362,7 @@ class FlashExportStage(ExportStage):
 
     def assemble(self, run: Run) -> ModelFolder:
         whole = super().assemble(run)
-        speaks, decodes = whole.config.flashtts, whole.config.token_to_mel
-        if not (speaks and decodes) or speaks.layout.codes != decodes.codes:
+        model, decoder = whole.parts.get("flashtts"), whole.parts.get("token_to_mel")
+        if not (model and decoder) or model.layout.codes != decoder.codes:
             raise UserError(f"{self.name}: needs a language model and a decoder of the same tokens")
-        return replace(whole, config=replace(whole.config, token_sampling=self.sampling))
+        return whole.with_parts(token_sampling=self.sampling)

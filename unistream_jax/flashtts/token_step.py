@@ -18,14 +18,14 @@ _LOSSY_RANK, _LOSSY_TEMPERATURE = 50, 0.7
 
 
 def without_end(logits: Float[Array, "*batch codes"], may_end: Bool[Array, "*batch"]) -> Array:
-    """The end is the last code."""
+    """Forbids the end token, which is the last code, where `may_end` is false."""
     return logits.at[..., -1].set(jnp.where(may_end, logits[..., -1], -jnp.inf))
 
 
 def token_distribution(
     logits: Float[Array, " codes"], recent: Int[Array, " window"], sampling: TokenSampling
 ) -> Float[Array, " codes"]:
-    """After temperature, top-k, top-p and the second draw for a token in `recent`."""
+    """Applies temperature, top-k and top-p. A token in `recent` is drawn again, from all tokens."""
     if sampling.temperature == 0:
         return jax.nn.one_hot(jnp.argmax(logits), len(logits))
     full = jax.nn.softmax(logits / sampling.temperature)
@@ -40,33 +40,33 @@ def draw(probs: Float[Array, " codes"], key: PRNGKeyArray) -> Int[Array, ""]:
 
 
 class Drafts(NamedTuple):
-    """Only the first `made` are in play."""
+    """The draft tokens of one pass. Only the first `count` are valid."""
 
     tokens: Int[Array, " heads"]
-    probs: Float[Array, "heads codes"]  # What each was drawn from.
-    made: Int[Array, ""]
+    probs: Float[Array, "heads codes"]  # The distribution that each was drawn from.
+    count: Int[Array, ""]
 
 
 class Verification(NamedTuple):
-    accepted: Int[Array, ""]  # So many drafts stand.
-    token: Int[Array, ""]  # The backbone's own, which follows them.
+    accepted: Int[Array, ""]  # The number of accepted drafts.
+    token: Int[Array, ""]  # The backbone's own token, which follows them.
 
 
 def _leading(accepted: Bool[Array, " heads"], drafts: Drafts) -> Int[Array, ""]:
-    return jnp.minimum(jnp.cumprod(accepted.astype(jnp.int32)).sum(), drafts.made)
+    return jnp.minimum(jnp.cumprod(accepted.astype(jnp.int32)).sum(), drafts.count)
 
 
 def verify_exactly(
     drafts: Drafts, probs: Float[Array, "heads+1 codes"], key: PRNGKeyArray
 ) -> Verification:
-    """Speculative sampling: the tokens are distributed just as `probs` says."""
+    """Verifies by speculative sampling, so the tokens are distributed exactly as `probs`."""
     coins, last = jax.random.split(key)
     heads = jnp.arange(len(drafts.tokens))
     p, q = probs[heads, drafts.tokens], drafts.probs[heads, drafts.tokens]
     accepted = _leading(jax.random.uniform(coins, heads.shape) * q < p, drafts)
-    refused = jnp.pad(drafts.probs, ((0, 1), (0, 0)))[accepted] * (accepted < drafts.made)
-    rest = jnp.maximum(probs[accepted] - refused, 0)
-    return Verification(accepted, draw(jnp.where(rest.any(), rest, probs[accepted]), last))
+    rejected = jnp.pad(drafts.probs, ((0, 1), (0, 0)))[accepted] * (accepted < drafts.count)
+    residual = jnp.maximum(probs[accepted] - rejected, 0)
+    return Verification(accepted, draw(jnp.where(residual.any(), residual, probs[accepted]), last))
 
 
 def verify_by_rank(
@@ -75,29 +75,30 @@ def verify_by_rank(
     logits: Float[Array, "heads+1 codes"],
     key: PRNGKeyArray,
 ) -> Verification:
-    """The authors' rule, which is biased: a draft stands if it is among the backbone's best 50."""
+    """Accepts any draft among the backbone's best 50. This is the authors' rule, and is biased."""
     own = jnp.take_along_axis(logits[:-1], drafts.tokens[:, None], axis=1)
     accepted = _leading((logits[:-1] > own).sum(axis=1) < _LOSSY_RANK, drafts)
     redrawn = jax.nn.softmax(logits[accepted] / _LOSSY_TEMPERATURE)
-    return Verification(
-        accepted, draw(jnp.where(accepted < drafts.made, redrawn, probs[accepted]), key)
-    )
+    token = draw(jnp.where(accepted < drafts.count, redrawn, probs[accepted]), key)
+    return Verification(accepted, token)
 
 
 class Text(NamedTuple):
-    """What has arrived of a segment. In a batch, this and `Progress` lead with an axis of slots."""
+    """The text of a segment so far. In a batch, each field has a leading slot axis."""
 
-    tokens: Int[Any, "*slots max_text_tokens"]  # Then NO_TEXT.
-    known: Int[Any, "*slots"]
+    tokens: Int[Any, "*slots max_text_tokens"]  # They are padded with NO_TEXT.
+    known: Int[Any, "*slots"]  # The number of tokens that have arrived.
     ended: Bool[Any, "*slots"]
     language: Int[Any, "*slots"]
     seed: UInt32[Any, "*slots"]
-    number: Int[Any, "*slots"]  # Among its stream's segments.
+    number: Int[Any, "*slots"]  # The segment's index in its stream.
 
 
 class Progress(NamedTuple):
+    """The speech tokens of a segment so far, and the counts of its speculative decoding."""
+
     tokens: Int[Any, "*slots capacity"]
-    length: Int[Any, "*slots"]  # Of `tokens`. The cache holds all but the last of them.
+    length: Int[Any, "*slots"]  # The number of tokens. The cache holds all but the last.
     stopped: Bool[Any, "*slots"]  # The model has drawn the end.
     passes: Int[Any, "*slots"]
     checked: Int[Any, "*slots heads"]  # Each head's drafts that followed only accepted ones.
@@ -112,10 +113,10 @@ class TokenState(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenStep:
-    """Equal steps share their compiled code."""
+    """The jitted decoder of a batch of slots. Equal instances share their compiled code."""
 
     model: TrackModel
-    draft_heads: MtpHeads | None
+    mtp_heads: MtpHeads | None
     heads: int  # How many of them to use.
     sampling: TokenSampling
 
@@ -155,7 +156,7 @@ class TokenStep:
         return progress.stopped | (text.ended & (progress.length >= limit))
 
     def can_run(self, progress: Progress, text: Text) -> Any:
-        """Late text stalls the model: padding in its place would mean that the text has ended."""
+        """Returns whether a pass has its text. Padding late text would mean that it has ended."""
         needed = progress.length + 1 + self.heads * (progress.length > 0)
         return ~self.finished(progress, text) & (text.ended | (text.known >= needed))
 
@@ -163,7 +164,7 @@ class TokenStep:
     def advance(
         self, params: PyTree, state: TokenState, text: Text, until: Int[Array, " slots"]
     ) -> TokenState:
-        """Backbone passes until each slot has `until` tokens, runs out of text or ends."""
+        """Decodes until each slot has `until` tokens, runs out of text or ends."""
 
         def active(state: TokenState) -> Bool[Array, " slots"]:
             return (state.progress.length < until) & self.can_run(state.progress, text)
@@ -174,9 +175,7 @@ class TokenStep:
             state,
         )
 
-    def verify(
-        self, drafts: Drafts, probs: Array, logits: Array, key: PRNGKeyArray
-    ) -> Verification:
+    def verify(self, drafts: Drafts, probs: Array, logits: Array, key: Array) -> Verification:
         if self.sampling.verification == "exact":
             return verify_exactly(drafts, probs, key)
         return verify_by_rank(drafts, probs, logits, key)
@@ -184,58 +183,58 @@ class TokenStep:
     def _pass(
         self, params: PyTree, state: TokenState, text: Text, active: Bool[Array, " slots"]
     ) -> TokenState:
-        """Draft, read the last token and the drafts, verify, and forget what was refused."""
+        """Drafts tokens, runs the backbone over them, and keeps those that it accepts."""
         model, progress = self.model.with_params(params["flashtts"]), state.progress
-        places = progress.length[:, None] + jnp.arange(self.heads + 1)
-        may_end = text.ended[:, None] & (places >= 2 * text.known[:, None])
+        positions = progress.length[:, None] + jnp.arange(self.heads + 1)
+        may_end = text.ended[:, None] & (positions >= 2 * text.known[:, None])
         keys = jax.vmap(self._keys)(text, progress.length)
 
         states = state.hidden[:, None][:, :0]
-        if self.draft_heads and self.heads:
-            states = self.draft_heads.with_params(params["draft_heads"])(state.hidden)
+        if self.mtp_heads and self.heads:
+            states = self.mtp_heads.with_params(params["draft_heads"])(state.hidden)
         logits = model.speech_logits(states[:, : self.heads])
         logits = without_end(logits, may_end[:, :-1])
         progress, drafts = jax.vmap(self._draft)(progress, logits, keys[:, :-1])
 
-        before = jnp.take_along_axis(progress.tokens, places - 1, axis=1, mode="clip")
-        speech = jnp.where(places > 0, before, model.config.layout.boundary)
-        words = jnp.take_along_axis(text.tokens, places, axis=1, mode="clip")
+        before = jnp.take_along_axis(progress.tokens, positions - 1, axis=1, mode="clip")
+        speech = jnp.where(positions > 0, before, model.config.layout.boundary)
+        words = jnp.take_along_axis(text.tokens, positions, axis=1, mode="clip")
         inputs = model.embed_tracks(speech, words, text.language[:, None])
         widths = active * (self.heads + 1)
         hidden, cache = model.backbone.extend(inputs, widths, state.cache, self._capacity)
         logits = without_end(model.speech_logits(hidden), may_end)
-        progress, accepted = jax.vmap(self._settle)(progress, text, drafts, logits, keys[:, -1])
+        progress, accepted = jax.vmap(self._accept)(progress, text, drafts, logits, keys[:, -1])
 
-        # The refused drafts' slots are overwritten before any later position can see them.
+        # The rejected drafts' slots are overwritten before any later position can see them.
         cache = cache._replace(length=state.cache.length + active * (accepted + 1))
         new = progress, hidden[jnp.arange(len(hidden)), accepted]
         progress, hidden = where_active(active, new, (state.progress, state.hidden))
         return TokenState(progress, cache, hidden)
 
-    # The rest is for one slot.
+    # The methods below handle one slot.
 
     def _keys(self, text: Text, length: Int[Array, ""]) -> PRNGKeyArray:
         segment = jax.random.fold_in(jax.random.key(text.seed), text.number)
         return jax.random.split(jax.random.fold_in(segment, length), self.heads + 1)
 
-    def _distribution(self, logits: Array, tokens: Array, place: Array) -> Float[Array, " codes"]:
-        before = place - 1 - jnp.arange(self.sampling.repeat_window)
+    def _distribution(self, logits: Array, tokens: Array, index: Array) -> Float[Array, " codes"]:
+        before = index - 1 - jnp.arange(self.sampling.repeat_window)
         recent = jnp.where(before >= 0, tokens[before], -1)
         return token_distribution(logits, recent, self.sampling)
 
     def _draft(
         self, progress: Progress, logits: Float[Array, "heads codes"], keys: PRNGKeyArray
     ) -> tuple[Progress, Drafts]:
-        """The drafts are also written after the tokens."""
+        """Draws the draft tokens, and writes them after the accepted ones."""
         tokens, probs = progress.tokens, jnp.zeros_like(logits)
-        places = progress.length + jnp.arange(self.heads)
+        positions = progress.length + jnp.arange(self.heads)
         for k in range(self.heads):
-            probs = probs.at[k].set(self._distribution(logits[k], tokens, places[k]))
-            tokens = tokens.at[places[k]].set(draw(probs[k], keys[k]))
-        drafts = Drafts(tokens[places], probs, self.heads * (progress.length > 0))
+            probs = probs.at[k].set(self._distribution(logits[k], tokens, positions[k]))
+            tokens = tokens.at[positions[k]].set(draw(probs[k], keys[k]))
+        drafts = Drafts(tokens[positions], probs, self.heads * (progress.length > 0))
         return progress._replace(tokens=tokens), drafts
 
-    def _settle(
+    def _accept(
         self,
         progress: Progress,
         text: Text,
@@ -243,16 +242,16 @@ class TokenStep:
         logits: Float[Array, "heads+1 codes"],
         key: PRNGKeyArray,
     ) -> tuple[Progress, Int[Array, ""]]:
-        """Also gives the number of drafts that stand."""
+        """Verifies the drafts. Returns the new progress and the number of accepted drafts."""
         count, layout = progress.length, self.model.config.layout
-        places = count + jnp.arange(self.heads + 1)
-        probs = jax.vmap(self._distribution, (0, None, 0))(logits, progress.tokens, places)
+        positions = count + jnp.arange(self.heads + 1)
+        probs = jax.vmap(self._distribution, (0, None, 0))(logits, progress.tokens, positions)
         accepted, token = self.verify(drafts, probs, logits, key)
         tokens = progress.tokens.at[count + accepted].set(token)
-        made = jnp.cumprod((tokens[places] != layout.boundary) & (places <= count + accepted)).sum()
-        room = layout.speech_limit(text.known) - count
-        made, stopped = jnp.minimum(made, room), (made <= accepted) & (made < room)
+        kept = (tokens[positions] != layout.boundary) & (positions <= count + accepted)
+        added, room = jnp.cumprod(kept).sum(), layout.speech_limit(text.known) - count
+        added, stopped = jnp.minimum(added, room), (added <= accepted) & (added < room)
         numbers = jnp.arange(self.heads)
-        checked = numbers < jnp.minimum(jnp.minimum(accepted, made) + 1, drafts.made)
+        checked = numbers < jnp.minimum(jnp.minimum(accepted, added) + 1, drafts.count)
         counts = progress.checked + checked, progress.accepted + (checked & (numbers < accepted))
-        return Progress(tokens, count + made, stopped, progress.passes + 1, *counts), accepted
+        return Progress(tokens, count + added, stopped, progress.passes + 1, *counts), accepted

@@ -2,7 +2,7 @@
 
 import functools
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -42,16 +42,29 @@ from unistream_jax.schema import require_positive
 from unistream_jax.train import hosts
 from unistream_jax.train.feed import Feed
 from unistream_jax.train.state import Learner
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
+
+_CODES, _FEATURES = 6561, 192  # External tokens and embeddings have the paper's sizes.
+_SLACK_TOKENS = 3  # Tokenizers differ in how they treat a clip's ends.
+Coded = tuple[Int[np.ndarray, " tokens"], Float[np.ndarray, " speaker"]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SemanticTokenizerStage(DataStage, ModelStage):
+    """Trains the speech tokenizer and the speaker encoder. It needs transcripts, not timestamps.
+
+    Attributes:
+        model: The architecture.
+        row_tokens: The length of a row in speech tokens, at 25 tokens/s.
+        augmentation: The augmentation of the training utterances.
+        mel_folder: A folder in which to store the mel frames once, for hosts whose cores cannot
+            decode audio fast enough.
+    """
+
     name: str = "tokenizer"
     model: SemanticConfig = SemanticConfig()
     row_tokens: int = 750
     augmentation: Augmentation = Augmentation(delay=True)
-    # Where to store the mel frames once, for hosts whose cores cannot decode fast enough.
     mel_folder: str | None = None
 
     frozen_afterwards = True
@@ -64,7 +77,7 @@ class SemanticTokenizerStage(DataStage, ModelStage):
         return [DataRequirement(self.name, run.sample(self.name), limits, require_ctc_length)]
 
     def starting_point(self, run: Run) -> ModelFolder:
-        return ModelFolder(ModelConfig(semantic_tokenizer=self.model), {})
+        return ModelFolder({"semantic_tokenizer": self.model})
 
     def learner(self, run: Run, start: ModelFolder) -> Learner:
         dtype = compute_dtype(self.training.precision)
@@ -77,9 +90,8 @@ class SemanticTokenizerStage(DataStage, ModelStage):
         splits = (self._with_mels(data) if stored else data).training_splits
         sources = CtcSampler.of(splits, self.row_tokens, self.augmentation, stored)
         rows = sources["train"]
-        say(f"{self.name}: {len(rows.usable)} of {len(rows.split)} have text and fit a row")
-        count = self.rows
-        return self.drawn(run, sources, lambda source, key: source.batch(count, key, share))
+        say(f"{self.name}: {len(rows.usable)} of {len(rows.split)} utterances have text and fit")
+        return self.drawn(run, sources, lambda source, key: source.batch(self.rows, key, share))
 
     def input_seconds(self, run: Run) -> float:
         return CtcSampler.seconds(self.rows, self.row_tokens, bool(self.mel_folder))
@@ -88,7 +100,7 @@ class SemanticTokenizerStage(DataStage, ModelStage):
         return CtcBatch.empty(self.rows, self.row_tokens)
 
     def _with_mels(self, data: DataSet) -> DataSet:
-        """The same utterances in the same order. Other runs on these data find them there."""
+        """Returns the data set with stored mel frames, which other runs on these data reuse."""
         out = locate(str(self.mel_folder)) / data.fingerprint[:16]
         if hosts.on_leader(lambda: is_finished(out)):
             return DataSet(out)
@@ -101,17 +113,18 @@ class SemanticTokenizerStage(DataStage, ModelStage):
         return run_parts(job, out, f"{self.name}: mel frames", None, Hosts())
 
 
-_OUTSIDE_CODES, _OUTSIDE_FEATURES = 6561, 192
-_SLACK_TOKENS = 3  # Tokenizers differ in how they treat a clip's ends.
-
-Coded = tuple[Int[np.ndarray, " tokens"], Float[np.ndarray, " speaker"]]
-
-
 @dataclass(frozen=True, kw_only=True)
 class TokensStage(DataStage):
-    """By the stage `tokenizer`; or read from `<outside>/<utterance id>.npz`, made elsewhere.
+    """Stores each utterance's speech tokens, speaker embedding and log-mel frames.
 
-    It stores `views` augmented copies of each training utterance, and validation as it is.
+    Attributes:
+        tokenizer: The stage whose tokenizer computes them.
+        outside: In place of `tokenizer`, a folder with a file `<utterance id>.npz` for each
+            utterance, which has the arrays `tokens` and `speaker`.
+        views: The number of augmented copies of each training utterance.
+        augmentation: Their augmentation. Validation utterances are stored as they are.
+        keep_mel: Whether to store the log-mel frames, which only a `FlowStage` needs.
+        jobs: The number of threads on each host. The default is one for each core.
     """
 
     name: str = "tokens"
@@ -119,8 +132,8 @@ class TokensStage(DataStage):
     outside: str = ""
     views: int = 1
     augmentation: Augmentation = Augmentation()
-    keep_mel: bool = True  # Only the token-to-mel network needs it.
-    jobs: int | None = None  # Threads on each host; by default, one a core.
+    keep_mel: bool = True
+    jobs: int | None = None
 
     output = "data"
     output_format = shards.FORMAT
@@ -144,29 +157,25 @@ class TokensStage(DataStage):
         if self.views > 1 and self.augmentation == Augmentation():
             raise UserError(f"{self.name}.views has no effect without an augmentation")
         super().check(run)
-        self.maker(run)
+        self.tokenizer_model(run)
 
     def sample(self, run: Run) -> Sample:
         return super().sample(run).augmented(self.augmentation)
 
-    def maker(self, run: Run) -> ModelFolder:
-        """The networks that make these tokens; none for outside ones."""
-        model = run.model(self.tokenizer) if self.tokenizer else ModelFolder(ModelConfig(), {})
-        if self.tokenizer and model.config.semantic_tokenizer is None:
+    def tokenizer_model(self, run: Run) -> ModelFolder:
+        """Returns the model that computes the tokens. It is empty for external tokens."""
+        model = run.model(self.tokenizer) if self.tokenizer else ModelFolder({})
+        if self.tokenizer and "semantic_tokenizer" not in model.parts:
             raise UserError(f"{self.name}: '{self.tokenizer}' has no semantic tokenizer")
         return model
 
     def sizes(self, run: Run) -> tuple[int, int]:
-        """How many codes there are, and how many values in a speaker vector."""
-        config = self.maker(run).config.semantic_tokenizer
-        return (
-            (config.codes, config.speaker.features)
-            if config
-            else (_OUTSIDE_CODES, _OUTSIDE_FEATURES)
-        )
+        """Returns the number of speech codes, and the size of a speaker embedding."""
+        config = self.tokenizer_model(run).parts.get("semantic_tokenizer")
+        return (config.codes, config.speaker.features) if config else (_CODES, _FEATURES)
 
     def run(self, run: Run) -> None:
-        code = _Coder(self.maker(run)) if self.tokenizer else self._read_outside
+        code = _encoder(self.tokenizer_model(run)) if self.tokenizer else self._read_outside
 
         def columns(group: list[View]) -> list[dict[str, bytes]]:
             mels = (mel if self.keep_mel else None for _, mel in group)
@@ -196,41 +205,36 @@ def _read_npz(folder: Path, identifier: str, count: int) -> Coded:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             tokens, speaker = arrays["tokens"].ravel(), arrays["speaker"].ravel()
     except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
-        raise UserError(
-            f"{path}: needs the arrays `tokens` and `speaker` ({first_line(error)})"
-        ) from None
+        cause = first_line(error)
+        raise UserError(f"{path}: needs the arrays `tokens` and `speaker` ({cause})") from None
     if not len(tokens) or abs(len(tokens) - count) > _SLACK_TOKENS:
         raise UserError(f"{path}: has {len(tokens)} tokens; at 25 a second the audio needs {count}")
-    if tokens.dtype.kind not in "iu" or not 0 <= tokens.min() <= tokens.max() < _OUTSIDE_CODES:
-        raise UserError(f"{path}: tokens must be integers in 0..{_OUTSIDE_CODES - 1}")
-    if (
-        speaker.dtype.kind != "f"
-        or len(speaker) != _OUTSIDE_FEATURES
-        or not np.isfinite(speaker).all()
-    ):
-        raise UserError(f"{path}: speaker must be {_OUTSIDE_FEATURES} finite floats")
+    if tokens.dtype.kind not in "iu" or not 0 <= tokens.min() <= tokens.max() < _CODES:
+        raise UserError(f"{path}: tokens must be integers in 0..{_CODES - 1}")
+    if speaker.dtype.kind != "f" or len(speaker) != _FEATURES or not np.isfinite(speaker).all():
+        raise UserError(f"{path}: speaker must be {_FEATURES} finite floats")
     return np.pad(tokens, (0, _SLACK_TOKENS), "edge")[:count], speaker
 
 
-class _Coder:
-    """Batches clips of like length. Each power of 2 compiles once."""
+def _encoder(model: ModelFolder) -> Callable[[list[View]], list[Coded]]:
+    """Returns a function that tokenizes clips in buckets. Each power of 2 compiles once."""
+    tokenizer = SemanticTokenizer(model.parts["semantic_tokenizer"])
+    params = on_device(model.params["semantic_tokenizer"])
+    apply = jax.jit(lambda params, log_mel: tokenizer.with_params(params)(log_mel))
 
-    def __init__(self, model: ModelFolder) -> None:
-        assert model.config.semantic_tokenizer is not None
-        tokenizer = SemanticTokenizer(model.config.semantic_tokenizer)
-        self._params = on_device(model.params["semantic_tokenizer"])
-        self._run = jax.jit(lambda params, log_mel: tokenizer.with_params(params)(log_mel))
+    def run(batch: np.ndarray) -> Iterator[Coded]:
+        return zip(*jax.device_get(apply(params, batch)), strict=True)
 
-    def __call__(self, views: list[View]) -> list[Coded]:
-        def run(batch: np.ndarray) -> Iterator[Coded]:
-            return zip(*jax.device_get(self._run(self._params, batch)), strict=True)
-
+    def encode(views: list[View]) -> list[Coded]:
         coded = in_buckets(run, [mel for _, mel in views], token_bucket, BATCH_MELS)
         counts = (len(mel) // MELS_PER_TOKEN for _, mel in views)
         return [(tokens[:n], speaker) for (tokens, speaker), n in zip(coded, counts, strict=True)]
 
+    return encode
+
 
 def tokens_stage(run: Run, name: str) -> TokensStage:
+    """Returns the stage of this name, which must be a `TokensStage`."""
     if not isinstance(stage := run.experiment[name], TokensStage):
         raise UserError(f"the stage '{name}' makes no speech tokens")
     return stage

@@ -12,7 +12,7 @@ LogMel = Float[Array, "batch mels bins"]
 
 
 class ConvStack(nn.Module):
-    """Convolution blocks that look both ways, between two linear layers."""
+    """Non-causal convolution blocks between two linear layers."""
 
     width: int
     blocks: int
@@ -21,16 +21,16 @@ class ConvStack(nn.Module):
     @nn.compact
     def __call__(
         self, x: Float[Array, "batch tokens inputs"], present: Bool[Array, "batch tokens"]
-    ) -> Float[Array, "batch tokens features"]:
+    ) -> tuple[Float[Array, "batch tokens features"], list[Float[Array, "batch tokens width"]]]:
+        """Returns the output, and each block's hidden states."""
         x = Linear(self.width, bias=True, name="stem")(x)
-        for _ in range(self.blocks):
-            x = ConvBlock(taps=5, causal=False)(x, present)
-        return Linear(self.features, bias=True, name="head")(rms_normalize(x, 1e-5))
+        states = [x := ConvBlock(taps=5, causal=False)(x, present) for _ in range(self.blocks)]
+        return Linear(self.features, bias=True, name="head")(rms_normalize(x, 1e-5)), states
 
 
 def by_token(
     log_mel: LogMel,
 ) -> tuple[Float[Array, "batch tokens values"], Bool[Array, "batch tokens"]]:
-    """Centred values, and the tokens that are no padding."""
+    """Returns each token's stacked, centred frames, and a mask that is false on padding."""
     stacked = log_mel.reshape(len(log_mel), -1, TOKEN_VALUES)
     return stacked - TYPICAL_LOG_MEL, stacked.any(axis=-1)
