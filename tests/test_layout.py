@@ -44,5 +44,6 @@ def test_a_systems_tests_import_no_other_system(system):
 
 
 def test_importing_the_package_and_its_systems_loads_no_jax():
-    code = f"import sys; from unistream_jax import {', '.join(BUILT_IN_SYSTEMS)}; sys.exit('jax' in sys.modules)"
+    systems = ", ".join(BUILT_IN_SYSTEMS)
+    code = f"import sys; from unistream_jax import {systems}; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -11,6 +11,7 @@ from .data.utterance import Word as Word
 from .errors import CutOffWarning as CutOffWarning
 from .errors import UnspokenWarning as UnspokenWarning
 from .errors import UserError as UserError
+from .layers.causal_conv import WithPast as WithPast
 from .layers.language_model import LanguageModelConfig as LanguageModelConfig
 from .layers.network import Head as Head
 from .layers.transformer import TransformerConfig as TransformerConfig
@@ -45,6 +46,7 @@ from .speech.spectral import SpectralConfig as SpectralConfig
 from .speech.tokenizer import Decoded as Decoded
 from .speech.tokenizer import Latents as Latents
 from .speech.tokenizer import SpeechTokenizer as SpeechTokenizer
+from .speech.tokenizer import SpeechTokenizerConfig as SpeechTokenizerConfig
 from .speech.vibevoice import VibeVoiceConfig as VibeVoiceConfig
 from .speech.vocoder import VocoderConfig as VocoderConfig
 from .text.spoken_form import spoken_form as spoken_form

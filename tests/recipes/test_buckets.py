@@ -19,7 +19,7 @@ import pytest
 pytest.importorskip("gcsfs")
 
 from gcsfs.retry import HttpError
-from jax.experimental.compilation_cache import compilation_cache
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from tests import toys
 from tests.bucket import Bucket
@@ -28,7 +28,7 @@ from tests.corpus import test_collections as collections
 from tests.corpus import test_labelling
 from unistream_jax import faults, locations, work_lock
 from unistream_jax.cli.main import main
-from unistream_jax.compilation import IN_CONTAINER, use_compilation_cache
+from unistream_jax.compilation import IN_CONTAINER, compilation_cache
 from unistream_jax.corpus import prepare as preparing
 from unistream_jax.corpus.label import Labelling
 from unistream_jax.data.labels import Label
@@ -364,17 +364,16 @@ def test_compiled_programs_outlast_a_containers_home_folder(bucket, tmp_path, mo
 
     def starts_warm(home, workdir):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / home))
-        compilation_cache.reset_cache()
+        reset_cache()
         jax.config.update("jax_compilation_cache_dir", None)
-        use_compilation_cache()
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        with contextlib.suppress(Preempted):
+        with compilation_cache(), contextlib.suppress(Preempted):
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
             run_experiment(Experiment((Compiling(name="a"),)), workdir)
         return any(hits)
 
     names = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
     with contextlib.ExitStack() as undo:
-        undo.callback(compilation_cache.reset_cache)
+        undo.callback(reset_cache)
         for name in names:
             undo.callback(jax.config.update, name, jax.config.values[name])
         jax.monitoring.register_event_listener(count)

@@ -69,7 +69,7 @@ class NotMadeYet(UserError):
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(abc.ABC):
-    """One step of an experiment. It owns `<workdir>/<name>/`, and is done once `output` is there."""
+    """A part of an experiment. It owns `<workdir>/<name>/`, and is done once `output` exists."""
 
     name: str
     output: ClassVar[str]
@@ -89,7 +89,7 @@ class Stage(abc.ABC):
         return False
 
     def outside_inputs(self) -> dict[str, str]:
-        """Returns fingerprints of the files that it reads outside the work folder, by their names."""
+        """Returns fingerprints of the files that it reads outside the work folder, by name."""
         return {}
 
     def check(self, run: "Run") -> None:  # noqa: B027

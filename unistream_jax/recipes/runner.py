@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass, field
@@ -11,7 +12,7 @@ from pathlib import Path
 import jax
 
 from unistream_jax import progress
-from unistream_jax.compilation import cache_kept_in, use_compilation_cache
+from unistream_jax.compilation import cache_kept_in, compilation_cache
 from unistream_jax.data.rejections import Sample, require_suitable
 from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import Preempted
@@ -22,30 +23,31 @@ from unistream_jax.recipes.experiment import DataStage, DryRun, Experiment, NotM
 from unistream_jax.recipes.stage_folder import has_output, is_damaged, read_record
 from unistream_jax.recipes.stage_inputs import Freshness
 from unistream_jax.recipes.stage_settings import check_unchanged, is_lengthened
-from unistream_jax.torch_models.device import release_pytorch_memory, share_gpu_with_pytorch
+from unistream_jax.threads import environment
+from unistream_jax.torch_models.device import release_pytorch_memory
 from unistream_jax.train import hosts
-from unistream_jax.train.allocator import release_free_memory, tune_allocators
+from unistream_jax.train.allocator import release_free_memory
 from unistream_jax.train.preemption import on_sigterm
 from unistream_jax.weights.model_folder import ModelFolder
 from unistream_jax.work_lock import locked
 
 WORK_FOLDER = FolderFormat("unistream work folder", "experiment.json")
 _COMPILED = ".compilation_cache"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
+@compilation_cache()
 def run_experiment(experiment: Experiment, workdir: str | PathLike[str]) -> Run:
     """Runs an experiment in a work folder.
 
     It skips finished stages, resumes a started one, and redoes those whose inputs have changed.
     It refuses to mix two configs' results, and to train on data that does not suit every stage.
     """
-    tune_allocators()
-    if any(stage.loads_pytorch for stage in experiment.stages):
-        share_gpu_with_pytorch()
-    use_compilation_cache()
     hosts.split_cpu(experiment.parallelism.cpu_devices)
-    run, devices = Run(experiment.resolved(), locate(workdir)), jax.device_count()
-    progress.silent = not hosts.is_leader()
+    # JAX reads this as it starts, and would otherwise leave PyTorch no room on the GPU.
+    sharing = {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
+    with environment(sharing if any(stage.loads_pytorch for stage in experiment.stages) else {}):
+        run, devices = Run(experiment.resolved(), locate(workdir)), jax.device_count()
     local_copy.cache_clear()  # This process may have read a model that is now made again.
     stages, freshness = run.experiment.running_stages, Freshness(run)
     unchecked = [stage.name for stage in stages]  # Only the first host keeps these two.
@@ -85,6 +87,7 @@ def run_experiment(experiment: Experiment, workdir: str | PathLike[str]) -> Run:
         return runs
 
     with on_sigterm(_stop_at_once), contextlib.ExitStack() as held:
+        held.enter_context(progress.silenced(not hosts.is_leader()))
         hosts.on_leader(claim)
         held.enter_context(cache_kept_in(run.workdir / _COMPILED, hosts.is_leader()))
         for stage in stages:

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from jaxtyping import PyTree
 
+from unistream_jax.compilation import compilation_cache
 from unistream_jax.errors import UserError
 from unistream_jax.folders import is_finished
 from unistream_jax.layers.network import Head
@@ -87,6 +88,7 @@ class Workbench:
         self.objective: Any = self._learner.objective
 
     @functools.cached_property
+    @compilation_cache()
     def params(self) -> PyTree:
         """The weights that the stage starts from."""
         seed, device = self.run.seed(self.stage.name), jax.local_devices()[:1]
@@ -105,8 +107,9 @@ class Workbench:
         """Returns the batch that training sees at this step, as NumPy arrays."""
         return self._feed.training[step]
 
+    @compilation_cache()
     def forward(self, batch: PyTree = None) -> Forward:
-        """Returns the outputs and hidden states that a custom loss gets, at the starting weights."""
+        """Returns the outputs and hidden states that a custom loss gets before training."""
 
         def arrays(params: PyTree, constants: PyTree, batch: PyTree) -> PyTree:
             seen = []
@@ -124,6 +127,7 @@ class Workbench:
         teachers = {name: Forward(*each) for name, each in teachers.items()}
         return Forward(outputs, states, teachers=teachers, key=key)
 
+    @compilation_cache()
     def gradient(
         self, loss: Loss | str, batch: PyTree = None, heads: Mapping[str, Head] = {}
     ) -> PyTree:

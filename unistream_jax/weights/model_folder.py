@@ -95,7 +95,7 @@ class _Header:
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """A model as it is stored: named parts, the weights of those that are networks, and a tokenizer.
+    """A stored model: named parts, the weights of those that are networks, and a tokenizer.
 
     Each part is an instance of a class registered with `register_part`. A part that is None is
     left out, so `ModelFolder(vars(config), params)` takes a system's typed config.
@@ -258,7 +258,7 @@ def _shapes(network: Any) -> list[tuple[str, tuple[int, ...]]]:
 
 
 def _has_foreign_tokenizer(model: ModelFolder) -> bool:
-    """Whether the config shows that the tokenizer is not the one that the model was trained with."""
+    """Whether the config shows that the model was trained with another tokenizer."""
     text = model.text
     if text.vocabulary:  # It was trained on these words alone, so its merges are parts of them.
         words = " ".join(text.vocabulary)
