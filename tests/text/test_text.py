@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.errors import UserError
+from unistream_jax.text.casing import normal_case
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.text.words import WordSplitter
 
@@ -17,6 +18,13 @@ def test_words_do_not_depend_on_pieces(text, cuts):
     edges = itertools.pairwise([0, *sorted(cuts), 30])
     words = [word for start, stop in edges for word in splitter.feed(text[start:stop])]
     assert words + splitter.close() == text.split()
+
+
+@given(st.lists(st.text("AIZÉ\u0130'. 1", min_size=1, max_size=5), max_size=6))
+def test_normal_case_keeps_words_in_their_places(words):
+    cased = normal_case(words)
+    assert [word.casefold() for word in cased] == [word.casefold() for word in words]
+    assert normal_case(cased) == cased
 
 
 def test_an_endless_word_is_refused():

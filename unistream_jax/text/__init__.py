@@ -1,1 +1,1 @@
-"""The text tokenizer, word splitting and spoken forms."""
+"""The text tokenizer, word splitting, text normalization and the TTS text front end."""

@@ -11,7 +11,7 @@ _CAPITALISED = re.compile(
 
 
 def normal_case(words: Sequence[str]) -> list[str]:
-    """Any other transcript stays as it is. Names cannot be told from other words."""
+    """Puts a transcript in capitals into sentence case, names too. Any other stays as it is."""
     text = " ".join(words)
     if not text.isupper() or not all(c.isupper() for c in text if c.isalpha()):
         return list(words)

@@ -1,14 +1,55 @@
-"""English numbers, dates, times, money and measures, as they are said.
+"""English text normalization: abbreviations, numbers, dates, times, money and measures.
 
-The grammar reads each one alone. What it misreads is first rewritten into a form that it knows.
+wetext's grammar reads each number alone. What it misreads is first rewritten into a known form.
 """
 
 import re
 import unicodedata
 from collections.abc import Callable
 
-from unistream_jax.text import wetext_grammar
-from unistream_jax.text.abbreviations import MONTHS, SHORT_MONTHS
+from unistream_jax.text.verbalizers import read_by_grammar
+
+# An abbreviation's reading depends on the words beside it.
+_YEAR = "January February March April May June July August September October November December"
+MONTHS = _YEAR.split()
+SHORT_MONTHS = {x[:3].lower(): x for x in MONTHS if len(x) > 3} | {"sept": "September"}
+_ALWAYS = {"dr": "doctor", "mr": "mister", "mrs": "missus", "prof": "professor"}
+_BEFORE_NAME = {
+    "ms": "miss",
+    "st": "saint",
+    "mt": "mount",
+    "rev": "reverend",
+    "hon": "honorable",
+    "gov": "governor",
+    "sen": "senator",
+    "rep": "representative",
+    "gen": "general",
+    "col": "colonel",
+    "maj": "major",
+    "capt": "captain",
+    "lt": "lieutenant",
+    "sgt": "sergeant",
+}
+_AFTER_NAME = {
+    "dr": "drive",
+    "st": "street",
+    "ave": "avenue",
+    "rd": "road",
+    "blvd": "boulevard",
+    "jr": "junior",
+    "sr": "senior",
+    "inc": "incorporated",
+    "ltd": "limited",
+}
+_BEFORE_NUMBER = {"no": "number", "fig": "figure", "vol": "volume", "pp": "pages"} | SHORT_MONTHS
+_PHRASES = {"vs": "versus", "e.g": "for example", "i.e": "that is", "approx": "approximately"}
+_LISTED = {*_ALWAYS, *_BEFORE_NAME, *_AFTER_NAME, *_BEFORE_NUMBER, *_PHRASES, "etc"}
+# Without a full stop, the others are too often words or names.
+_UNDOTTED = {"vs", "etc", "Dr", "Mr", "Mrs", "Ms", "St", "Mt", "Prof", "Jr", "dr", "mr", "mrs"}
+_UNDOTTED |= {short.title() for short in SHORT_MONTHS}
+_PARTS = re.compile(r"(\W*)([A-Za-z]+(?:\.[a-z])?)(\.?)(\W*)")
+_NAME = re.compile(r"[A-Z]\w*,?|first|second|third|\w+[^io]th")
+_INITIALS = re.compile(r"\W*(?:(?:[^\W\d_]\.){2,}|[A-HJ-Z]\.)")
 
 _SIGN = "[$€£¥₹₩]"
 _AMOUNT = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
@@ -20,7 +61,7 @@ _SCALE = "thousand|million|billion|trillion"
 _HALF_DAY = r"(?i:[ap](?:m\b|\.m\b))"
 _UNIT = r"[A-Za-z\u03bc]+[²³]?(?:/[A-Za-z]+[²³]?)?"
 _CENTS = {"$": ("cent", "cents"), "€": ("cent", "cents"), "£": ("penny", "pence")}
-# Those that the grammar lacks or misreads. "(s)" marks the plural.
+# The grammar lacks or misreads these units. "(s)" marks the plural.
 _UNITS = {
     "m": "meter(s)",
     "m/s": "meter(s) per second",
@@ -83,7 +124,7 @@ _SYMBOLS = {
 _ADDRESS = re.compile(
     r"(?:https?://|www\.|\b\w[\w.+-]*@)[\w-]+(?:\.[\w-]+)+(?:/[\w/.?=&%-]*\w)?/?", re.ASCII
 )
-# Where two written words are read together, with a line break at the seam.
+# This matches two written words that are read together, with a line break between them.
 _JOINED = re.compile(
     rf"(?<![\d.,:/])\d{{1,3}}\n\d{{3}}(?![\d/:])"
     r"|\d{3}\)?\n\d{3}-\d{4}|\d{3} \d{3}\n\d{4}"
@@ -93,8 +134,44 @@ _JOINED = re.compile(
 )
 
 
+def may_be_abbreviation(word: str) -> bool:
+    """Returns whether the word is an abbreviation in some contexts."""
+    parts = _PARTS.fullmatch(word)
+    return bool(parts and parts[2].lower() in _LISTED and (parts[3] or parts[2] in _UNDOTTED))
+
+
+def goes_on_after(word: str) -> bool:
+    """Returns whether its full stop belongs to a title or an initial, in whatever language."""
+    title = word.lower().removesuffix(".") in _ALWAYS
+    return title or word.removesuffix(".") in ("Ms", "St") or bool(_INITIALS.fullmatch(word))
+
+
+def expand_abbreviation(previous: str, word: str, following: str) -> str:
+    """Expands a word that passes `may_be_abbreviation`. A full stop that ends a sentence stays."""
+    opening, short, stop, closing = _PARTS.findall(word)[0]
+    key, first = short.lower(), "" if closing else following.lstrip("\"'(\u201c\u2018")[:1]
+    after_name = bool(_NAME.fullmatch(previous)) and short[0].isupper()
+    before_name = first.isupper() and short[0].isupper()
+    ending = stop * (not closing and (not following or first.isupper()))
+    if key in _BEFORE_NUMBER and first.isdecimal():
+        said = _BEFORE_NUMBER[key]
+    elif key in _BEFORE_NAME and before_name:
+        said = _BEFORE_NAME[key]
+    elif key in _AFTER_NAME and after_name and not (key in _ALWAYS and before_name):
+        said = _AFTER_NAME[key] + ending
+    elif key in _ALWAYS:
+        said = _ALWAYS[key] + ending * (not following)
+    elif key in _PHRASES:
+        said = _PHRASES[key]
+    elif key == "etc":
+        said = "et cetera" + ending
+    else:
+        return word
+    return opening + said + closing
+
+
 def may_go_on(written: str) -> bool:
-    """Whether the next word may change how this text is read."""
+    """Returns whether the next word may change how this text is read."""
     return bool(
         re.search(
             rf"(?:\d(?:st|nd|rd|th|%| ?{_HALF_DAY}(?:(?<=\..)\.)?)?|\(\d{{3}}\)"
@@ -106,6 +183,7 @@ def may_go_on(written: str) -> bool:
 
 
 def goes_with(written: str, word: str) -> bool:
+    """Returns whether `word` is read together with the text before it."""
     if _JOINED.search(f"{written}\n{word}"):
         return True
     unit = re.fullmatch(
@@ -123,7 +201,7 @@ def _is_unit(word: str) -> bool:
 
 
 def _read(text: str) -> str:
-    return wetext_grammar.read(text, "en")
+    return read_by_grammar(text, "en")
 
 
 def _digits(digits: str) -> str:
@@ -147,7 +225,7 @@ def _with_cents(sign: str, whole: str, cents: str) -> str:
 
 
 def _as_quantity(number: str) -> str:
-    """The grammar takes any four digits for a year."""
+    """Adds a comma to four digits, which the grammar would take for a year."""
     return re.sub(r"^(\d)(\d{3})$", r"\1,\2", number)
 
 
@@ -164,7 +242,7 @@ def _slashed(above: str, below: str) -> str:
     return f"{above} over {below}" if int(above) > max(int(below), 9) else f"{above}/{below}"
 
 
-# In order. A bar parts what the grammar must not read together.
+# These apply in order. A bar separates what the grammar must not read together.
 _REWRITES: list[tuple[str, str | Callable[..., str]]] = [
     ("[¼-¾⅐-⅞℃℉\u00b5]", lambda sign: " " + unicodedata.normalize("NFKC", sign)),
     ("\u2044", "/"),
@@ -258,7 +336,7 @@ def _plural(words: str) -> str:
 
 
 def _say(number: str, suffix: str = "") -> str:
-    """One number, date or time, with its unit. What the grammar cannot read is taken apart."""
+    """Reads one number, date or time with its unit, in parts if the grammar cannot read it."""
     if number.isdecimal() and (len(number) > 15 or number[0] == "0") and not suffix:
         return _digits(number)
     if re.fullmatch(r"\d{4}", number) and not 1100 <= int(number) < 2100:
@@ -284,7 +362,7 @@ def _entity(found: re.Match[str]) -> str:
 
 
 def in_english(written: str, previous: str = "", following: str = "") -> str:
-    """What is said has spaces around it. The words before and after it are only context."""
+    """Spells out numbers and symbols, with spaces around them. The other words are context."""
     if following and not following[0].isupper():  # The sentence goes on.
         written = re.sub(r"(?i)(?<=[ap]\.m)\.$", "", written)
     if address := _ADDRESS.search(written):

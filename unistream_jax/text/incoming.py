@@ -1,4 +1,4 @@
-"""Text that arrives in pieces for a TTS model, which may refuse some of them."""
+"""The streaming text front end that every TTS model uses."""
 
 import contextlib
 import copy
@@ -10,17 +10,15 @@ from unistream_jax.text.spoken_form import SpokenText
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.text.words import MAX_WORD_CHARACTERS, spaced
 
-_REFUSALS = (UserError, UnspokenWarning)  # The second, where warnings are errors.
-
-
+_REFUSALS = (UserError, UnspokenWarning)  # The second is raised where warnings are errors.
 Accept = Callable[[list[str]], None]
 
 
 class IncomingText:
-    """Passes the words that are said to `accept`, which takes them all or raises `UserError`.
+    """Normalizes text that arrives in pieces, and checks its words against the vocabulary.
 
     A refused piece is dropped whole, with a word that began earlier and goes on in it. Of the
-    earlier pieces' other words, only those that cannot be said are dropped.
+    earlier pieces' other words, only those that cannot be spoken are dropped.
     """
 
     def __init__(self, tokenizer: TextTokenizer, language: str | None) -> None:
@@ -29,6 +27,7 @@ class IncomingText:
         self._partial = self._dropped = ""
 
     def feed(self, piece: str, accept: Accept, last: bool = False) -> None:
+        """Passes the complete words to `accept`, which takes them all or raises `UserError`."""
         text = self._partial + piece
         partial = "" if last else _partial_word(text)
         try:
@@ -59,7 +58,7 @@ class IncomingText:
         accept(words)
 
     def _flush(self, word_goes_on: bool) -> list[str]:
-        """The whole words that wait from earlier pieces. One of them may be the refused one."""
+        """Returns the whole words that wait from earlier pieces. One may be the refused one."""
         reader, self._reader = self._reader, SpokenText(self._language)
         partial, self._partial = self._partial, ""
         if word_goes_on and self._tokenizer.vocabulary:
@@ -71,6 +70,6 @@ class IncomingText:
 
 
 def _partial_word(text: str) -> str:
-    """The letters at the end, which the next piece may go on with. An overlong word is whole."""
+    """Returns the final letters, which the next piece may continue. An overlong word is whole."""
     letters = re.split(r"\s", spaced(text[-MAX_WORD_CHARACTERS - 1 :]))[-1]
     return letters if len(letters) <= MAX_WORD_CHARACTERS else ""

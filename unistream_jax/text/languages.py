@@ -1,11 +1,11 @@
-"""Which language a text is in."""
+"""Language tags, and the identification of a text's language."""
 
 import functools
 import re
 import unicodedata
 from typing import Any
 
-# By the first word of a letter's Unicode name. Other scripts serve several languages.
+# The key is the first word of a letter's Unicode name. Other scripts serve several languages.
 _SCRIPTS = {
     "HIRAGANA": "ja",
     "KATAKANA": "ja",
@@ -32,12 +32,12 @@ _OVER_ENGLISH, _OVER_SECOND = 15, 2  # Log odds.
 
 
 def base_language(tag: str | None) -> str:
-    """`de` for `de-AT` or `de_AT`."""
+    """Returns `de` for `de-AT` or `de_AT`."""
     return re.split("[-_]", (tag or "").strip().lower())[0]
 
 
 def script_language(text: str) -> str:
-    """Empty for the Latin script, and `UNDETERMINED` for one that does not tell the language."""
+    """Returns the script's language: "" for Latin, and `UNDETERMINED` for another shared script."""
     letters = _NOT_LATIN.findall(_GREEK_SYMBOL.sub("", text))
     scripts = {unicodedata.name(letter, "").partition(" ")[0] for letter in letters}
     found = (language for script, language in _SCRIPTS.items() if script in scripts)
@@ -45,7 +45,7 @@ def script_language(text: str) -> str:
 
 
 def guess_language(text: str) -> str:
-    """Empty for a text that may well be English, or is too short to tell."""
+    """Returns a text's language, or "" if it may well be English or is too short to tell."""
     text = text[:_SAMPLE_CHARACTERS]
     words = [word for word in re.findall(r"[^\W\d_]+", text) if len(word) > 1]
     foreign = len(_NOT_LATIN.findall(text)) * 4 > sum(map(len, words))

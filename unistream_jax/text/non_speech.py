@@ -10,7 +10,7 @@ _SOUNDS = (
 )
 _UNKNOWN_WORDS = "unk|inaudible|unintelligible|crosstalk"
 _NAMED = rf"\s*(?:{_SOUNDS}|{_UNKNOWN_WORDS})\s*"
-# Safe to remove from any text, since no writer means them to be read out.
+# These are safe to remove from any text, since no writer means them to be read out.
 KNOWN_TAG = re.compile(rf"\[{_NAMED}\](?!\()|<{_NAMED}>|\{{{_NAMED}\}}", re.IGNORECASE)
 _TAG = re.compile(
     rf"\({_NAMED}\)|\*{_NAMED}\*|\+\+\w+\+\+|[\u266a\u266b]"
@@ -23,13 +23,13 @@ _LAUGHED_WORD = re.compile(r"\[laughter-([^\s\[\]]+)\]", re.IGNORECASE)  # As in
 
 
 def without_tags(transcript: str) -> str:
-    """Any short note in square, curly or angle brackets is one. Line breaks stay."""
+    """Removes every short note in square, curly or angle brackets. Line breaks stay."""
     text = _LAUGHED_WORD.sub(r"\1", transcript)
     return _TAG.sub(lambda tag: " " + "\n" * tag[0].count("\n"), text)
 
 
 def marks_no_speech(transcript: str) -> bool:
-    """Whether it holds only tags of sounds. `<unk>` and its like stand for speech."""
+    """Returns whether it holds only tags of sounds. `<unk>` and its like stand for speech."""
     tags = _TAG.findall(transcript)
     has_words = any(map(str.isalnum, without_tags(transcript)))
     return bool(tags) and not has_words and all(map(_SOUND.fullmatch, tags))

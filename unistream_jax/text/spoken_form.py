@@ -1,4 +1,4 @@
-"""Written text as the words that are said: the front end of `prepare`, `label` and TTS."""
+"""Text normalization: from written text to spoken words, for `prepare`, `label` and TTS."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unistream_jax.errors import UnspokenWarning, UserError
-from unistream_jax.text import abbreviations, english, markdown, other_languages
+from unistream_jax.text import english, verbalizers
 from unistream_jax.text.languages import base_language, script_language
 from unistream_jax.text.non_speech import KNOWN_TAG
 from unistream_jax.text.words import UNSPACED, WordSplitter, split_words, written_words
@@ -18,6 +18,15 @@ _SYMBOL = re.compile(r"[%&@#§]|://|^\W*www\.")
 _EMOJI_GLUE = re.compile("[\ufe0f\u20e3]|(?<!\\w)\u200d")
 _LOOSE_MARK = re.compile(r"(?<= )-(?=\w)|(?<=\w)-(?= )|\*")
 _INVISIBLE = re.compile("[\ufeff\u200b\u00ad]")
+# Markdown is removed word by word, since a parser would need to wait for each paragraph's end.
+# A line mark opens a heading, a list item, a quotation or a code block, or draws a rule.
+_LINE_MARK = re.compile(r"#{1,6}|[-+\u2013\u2022]|>+|[-=_]{3,}|(?:```|~~~)[\w+#-]*|\[[xX]?\]?|\]")
+_INLINE = re.compile(
+    r"(?<=\])\([^\s()]*(?:\([^\s()]*\))?\)"  # A link's target.
+    r"|!(?=\[)|\[\^\w+\]|</?(?:br|b|i|u|p|em|strong|code|sub|sup)/?>"
+    r"|^##+$|^[|:]*-{2,}[-|:]+$|^\|(?:-+\|)+$"
+    r"|(?<!\d)\*+|\*+(?!\d)|`+|~~|(?<![^\W_])_+|_+(?![^\W_])|\\(?=\W)"
+)
 
 
 class _Written(NamedTuple):
@@ -27,15 +36,21 @@ class _Written(NamedTuple):
 
 
 class Phrase(NamedTuple):
-    """The words that are said for some written words, which are read together."""
+    """The spoken form of some written words that are read together.
+
+    Attributes:
+        words: The spoken words.
+        places: The indices of the written words, as `WordSplitter` splits them.
+        spaced: Whether white space came before them.
+    """
 
     words: list[str]
-    places: range  # Of the written words, counted as `WordSplitter` splits them.
-    spaced: bool  # Whether white space came before them.
+    places: range
+    spaced: bool
 
 
 class SpokenText:
-    """Takes text in any pieces. A number or an abbreviation waits for what may go with it.
+    """A streaming normalizer. A number or an abbreviation waits for what may be read with it.
 
     Without a language, a number is English unless it stands beside another script.
     `copy.copy` gives an independent snapshot.
@@ -48,12 +63,15 @@ class SpokenText:
         self._previous = self._script = ""
 
     def feed(self, piece: str) -> list[str]:
+        """Takes any piece of text, and returns the spoken words that are now certain."""
         return [word for phrase in self.phrases(piece) for word in phrase.words]
 
     def close(self) -> list[str]:
+        """Ends the text, and returns the remaining words."""
         return [word for phrase in self.phrases("", last=True) for word in phrase.words]
 
     def phrases(self, piece: str, last: bool = False) -> list[Phrase]:
+        """Works like `feed`, but groups the words by the written words that they came from."""
         splitter, said = WordSplitter(), list[Phrase]()
         splitter.unfinished = self._unfinished
         for run in re.findall(r"\s+|\S+", piece + "\n" * last):
@@ -78,10 +96,10 @@ class SpokenText:
 
     def _take_marked_up(self, word: str) -> Iterator[Phrase]:
         word = unicodedata.normalize("NFC", _INVISIBLE.sub("", word))
-        if self._gap == "\n" and markdown.LINE_MARK.fullmatch(word):
+        if self._gap == "\n" and _LINE_MARK.fullmatch(word):
             return
         if not word.isalpha():
-            word = markdown.without_markup(KNOWN_TAG.sub(" ", word))
+            word = _without_markdown(KNOWN_TAG.sub(" ", word))
         if word:
             yield from self._take(_Written(word, self._gap, self._place))
             self._gap = ""
@@ -105,14 +123,14 @@ class SpokenText:
     def _may_go_on(self) -> bool:
         text = self._waiting
         if self._language != "en":
-            return other_languages.may_go_on(text, self._language)
-        return english.may_go_on(text) or abbreviations.may_be_abbreviation(text)
+            return verbalizers.may_go_on(text, self._language)
+        return english.may_go_on(text) or english.may_be_abbreviation(text)
 
     def _goes_with(self, word: str) -> bool:
-        if abbreviations.may_be_abbreviation(text := self._waiting):
+        if english.may_be_abbreviation(text := self._waiting):
             return False
         if self._language != "en":
-            return other_languages.goes_with(text, word, self._language)
+            return verbalizers.goes_with(text, word, self._language)
         return english.goes_with(text, word)
 
     def _release(self, following: str = "") -> Iterator[Phrase]:
@@ -125,14 +143,14 @@ class SpokenText:
             yield Phrase(words, range(first.place, last.place + 1), bool(first.gap))
 
     def _say(self, written: str, following: str) -> list[str]:
-        if self._language == "en" and abbreviations.may_be_abbreviation(written):
-            written = abbreviations.expanded(self._previous, written, following)
-        if not _NOT_PLAIN.search(written) or not _needs_saying(written):
+        if self._language == "en" and english.may_be_abbreviation(written):
+            written = english.expand_abbreviation(self._previous, written, following)
+        if not _NOT_PLAIN.search(written) or not _needs_normalizing(written):
             return written.replace("*", "").split()
         if self._language == "en":
             said = english.in_english(written, self._previous, following)
         else:
-            said = other_languages.in_language(written, self._language, self._previous)
+            said = verbalizers.in_language(written, self._language, self._previous)
         kept = "".join(" " if unicodedata.category(c) in ("So", "Sk") else c for c in said)
         if self._warns and kept != said:
             left_out = "".join(a for a, b in zip(said, kept, strict=True) if a != b)
@@ -146,24 +164,39 @@ class SpokenText:
         return split_words(" ".join(words)) or words
 
 
-def _needs_saying(text: str) -> bool:
+def _without_markdown(word: str) -> str:
+    """Removes a word's markup. A table's bars and an identifier's underscores separate words."""
+    if word == "*":  # It may mean "times".
+        return word
+    return " ".join(re.split("[|_]", re.sub(r"[\[\]]", "", _INLINE.sub("", word)))).strip()
+
+
+def _needs_normalizing(text: str) -> bool:
     if _SYMBOL.search(text):
         return True
     return any(unicodedata.category(c)[0] in "NS" or c in "\ufe0f\u20e3" for c in text)
 
 
 def spoken_phrases(text: str, language: str | None = None, warns: bool = False) -> list[Phrase]:
+    """Returns the phrases of a whole text."""
     return SpokenText(language, warns).phrases(text, last=True)
 
 
 def spoken_words(text: str, language: str | None = None) -> list[str]:
-    """A whole transcript. Punctuation that stands alone joins its neighbour."""
+    """Returns a transcript's spoken words. Punctuation that stands alone joins its neighbour."""
     phrases = spoken_phrases(text, language)
     return split_words(" ".join(word for phrase in phrases for word in phrase.words))
 
 
 def spoken_form(text: str, language: str | None = None, warns: bool = True) -> str:
-    """The same words as one line, in which a script without spaces has none added."""
+    """Returns a text as it is spoken: with numbers, symbols and abbreviations spelled out.
+
+    Args:
+        text: Any text. Markdown is removed, and a script without spaces gets none.
+        language: Its language tag. Without one, a number is read in English unless it stands
+            beside another script.
+        warns: Whether to issue an `UnspokenWarning` for what cannot be spelled out.
+    """
     if not isinstance(text, str):
         raise UserError(f"the text must be a string, not {type(text).__name__}")
     parts: list[str] = []

@@ -14,7 +14,7 @@ CLOSED_VOCABULARY_WORDS = 500
 
 
 def _plain_speech() -> normalizers.Normalizer:
-    """Lower case, without the punctuation that nobody says. Keeps the word's leading space."""
+    """Lowers the case and removes unspoken punctuation. It keeps the word's leading space."""
     return normalizers.Sequence(
         [
             normalizers.NFKC(),
@@ -29,7 +29,12 @@ def _plain_speech() -> normalizers.Normalizer:
 
 
 class TextTokenizer:
-    """Words to token ids and back. `vocabulary` lists every word of a closed-vocabulary model."""
+    """Converts words to token ids and back.
+
+    Attributes:
+        vocabulary: Every word of a closed-vocabulary model, or None.
+        encode_word: A cached function that returns a word's ids, with its leading space.
+    """
 
     def __init__(self, bpe: Tokenizer, vocabulary: Iterable[str] | None = None) -> None:
         self._bpe = bpe
@@ -43,6 +48,7 @@ class TextTokenizer:
 
     @classmethod
     def train(cls, words: Sequence[str], max_size: int) -> Self:
+        """Trains a byte-level BPE of at most `max_size` tokens on a corpus's words."""
         normalizer = _plain_speech()
         bpe = Tokenizer(models.BPE())
         bpe.normalizer = normalizer
@@ -60,48 +66,54 @@ class TextTokenizer:
     @classmethod
     @functools.lru_cache(1)  # A plan asks for the same one at every stage.
     def of_size(cls, size: int) -> Self:
-        """A stand-in for a tokenizer that has not been trained or downloaded yet."""
+        """Returns a stand-in for a tokenizer that has not been trained or downloaded yet."""
         bpe = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, "0"))
         bpe.pre_tokenizer = pre_tokenizers.Whitespace()
         return cls(bpe)
 
     @classmethod
     def empty(cls) -> Self:
-        """For a model that reads no text."""
+        """Returns the tokenizer of a model that reads no text."""
         return cls(Tokenizer(models.BPE()))
 
     @classmethod
     def open(cls, path: Path, vocabulary: Iterable[str] | None = None) -> Self:
+        """Reads a `tokenizer.json` file."""
         try:
             return cls(Tokenizer.from_str(path.read_text("utf-8-sig")), vocabulary)
         except Exception as error:  # The library raises no narrower type.
             raise UserError(f"{path}: not a tokenizer file ({first_line(error)})") from None
 
     def save(self, path: Path) -> None:
+        """Writes a `tokenizer.json` file."""
         self._bpe.save(str(path))
 
     @property
     def size(self) -> int:
+        """The number of tokens."""
         return self._bpe.get_vocab_size()
 
     def encode(self, text: str) -> list[int]:
+        """Returns a text's ids, without special tokens."""
         return self._bpe.encode(text, add_special_tokens=False).ids
 
     def _encode_word(self, word: str) -> tuple[int, ...]:
         return tuple(self.encode("a " + word)[len(self._anchor) :])
 
     def decode_words(self, tokens: Sequence[int]) -> list[str]:
+        """Returns the words that the ids spell."""
         return self._bpe.decode(list(tokens)).split()
 
     def starts_word(self, token: int) -> bool:
+        """Returns whether the token begins with a space."""
         return self._bpe.decode([*self._anchor, token])[1:2].isspace()
 
     def spoken_words(self, words: Iterable[str]) -> list[str]:
-        """The words as the model reads them: "Well-known," may become "well" and "known"."""
+        """Returns the words as the model reads them: "Well-known," may become two words."""
         return [part for word in words for part in self.decode_words(self.encode_word(word))]
 
     def check_vocabulary(self, spoken: Iterable[str]) -> None:
-        """Refuses `spoken_words` that a closed-vocabulary model has never heard."""
+        """Refuses `spoken_words` that a closed-vocabulary model was not trained on."""
         if self.vocabulary is None:
             return
         unknown = [w for w in dict.fromkeys(spoken) if w not in self.vocabulary]

@@ -6,7 +6,7 @@ import unicodedata
 from unistream_jax.errors import UserError
 
 MAX_WORD_CHARACTERS = 200
-_UNDECODED = re.compile(r"[\ud800-\udfff]")  # How Python passes on a stray byte in an argument.
+_UNDECODED = re.compile(r"[\ud800-\udfff]")  # Python's form of a stray byte in an argument.
 
 # Thai, Lao, Burmese, Khmer, kana, Han, and their punctuation.
 UNSPACED = re.compile(
@@ -16,12 +16,12 @@ UNSPACED = re.compile(
 
 
 def spaced(text: str) -> str:
-    """In a script without spaces, each character counts as a word."""
+    """Puts spaces around each character of a script that has none, so it counts as a word."""
     return UNSPACED.sub(r" \g<0> ", text)
 
 
 def split_words(text: str) -> list[str]:
-    """The words of a transcript. Punctuation that stands alone joins its neighbour."""
+    """Returns the words of a transcript. Punctuation that stands alone joins its neighbour."""
     words: list[str] = []
     opening = ""
     for piece in text.split():
@@ -36,20 +36,20 @@ def split_words(text: str) -> list[str]:
 
 
 def written_words(text: str) -> list[str]:
-    """Split at white space, and by character in a script that has none."""
+    """Splits at white space, and by character in a script that has none."""
     if not UNSPACED.search(text):
         return text.split()
     return [word for run in text.split() for word in split_words(spaced(run)) or [run]]
 
 
 def word_key(word: str) -> str:
-    """What two spellings of one word share."""
+    """Returns a word without case and punctuation, for comparing spellings."""
     plain = unicodedata.normalize("NFKC", word).casefold()
     return "".join(c for c in plain if unicodedata.category(c)[0] in "LMN") or plain
 
 
 class WordSplitter:
-    """A word is complete once white space or, in a script without any, another word follows it."""
+    """Splits a stream of text. A word is complete once white space or another word follows it."""
 
     def __init__(self) -> None:
         self.unfinished = ""

@@ -1,22 +1,11 @@
-from hypothesis import given
-from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from unistream_jax.data.labels import Label
 from unistream_jax.data.utterance import Word
-from unistream_jax.flashtts.batches import label_words
-from unistream_jax.text.casing import normal_case
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.unistream.batches import AsrTask, Source
 from unistream_jax.unistream.feed import lay_out
 from unistream_jax.unistream.layouts import SpecialTokens, Vocabulary
-
-
-@given(st.lists(st.text("AIZÉ\u0130'. 1", min_size=1, max_size=5), max_size=6))
-def test_words_keep_their_places(words):
-    cased = normal_case(words)
-    assert [word.casefold() for word in cased] == [word.casefold() for word in words]
-    assert normal_case(cased) == cased
 
 
 def test_stored_capitals_reach_a_cased_tokenizer_in_normal_case():
@@ -26,4 +15,3 @@ def test_stored_capitals_reach_a_cased_tokenizer_in_normal_case():
     label = Label("x", "", 24000, (Word("HE", 0, 0.3), Word("SAID", 0.4, 0.8)))
     task = AsrTask(sources=(Source("x"),), rows=1, row_length=64)
     assert [token for token in lay_out(task, vocab, label).tokens if token < 4] == [1, 2]
-    assert label_words(label) == ["He", "said"]
