@@ -8,7 +8,6 @@ import sys
 import tyro
 
 from unistream_jax.cli.main import reported
-from unistream_jax.cluster.launcher import run_launch
 from unistream_jax.cluster.options import Launch
 from unistream_jax.errors import UserError
 
@@ -18,6 +17,11 @@ def main() -> int:
     launch, unknown = tyro.cli(Launch, return_unknown_args=True, config=flags)
     if unknown:
         raise UserError(f"no option '{unknown[0]}'; overrides have the form name=value")
+    import jax  # Late, so that help does not wait for it.
+
+    from unistream_jax.cluster.launcher import run_launch
+
+    jax.config.update("jax_platforms", "cpu")  # The accelerators are for the job.
     return run_launch(launch)
 
 

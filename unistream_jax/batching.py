@@ -7,7 +7,7 @@ import numpy as np
 
 
 def in_groups[T](items: Iterable[T], size: Callable[[T], float], total: float) -> Iterator[list[T]]:
-    """Consecutive items. A group ends with the one that brings its sizes to `total`."""
+    """Groups consecutive items. A group ends with the one that brings its sizes to `total`."""
     group, filled = list[T](), 0.0
     for item in items:
         group.append(item)
@@ -24,7 +24,7 @@ def in_buckets[T](
     bucket: Callable[[int], int],
     budget: int,
 ) -> list[T]:
-    """`run`'s row for each clip. Zeros pad a clip to its bucket, and a batch to about `budget`.
+    """Returns `run`'s row for each clip. Zeros pad a clip to its bucket, and a batch to `budget`.
 
     A clip's own length decides the shape that it is run in, whatever the other clips are.
     """

@@ -18,17 +18,14 @@ from unistream_jax.errors import TransientError, first_line
 from unistream_jax.faults import retried
 
 _READ_AHEAD_BYTES = 1 << 20
-
-# By default gcsfs keeps a listing for ever, and one host would miss another's new files.
-fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-# It logs a traceback for each request that it gives up on, and then raises the same error.
-logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
+_LOGGER = logging.getLogger("gcsfs")
 
 
 @functools.cache
 def _client() -> Any:
-    # Zonal buckets leave a file open for appending unless they are told otherwise.
-    return fsspec.filesystem("gcs", finalize_on_close=True)
+    # Zonal buckets leave a file open for appending unless they are told otherwise. With its
+    # listings cache, one host would miss another's new files.
+    return fsspec.filesystem("gcs", finalize_on_close=True, use_listings_cache=False)
 
 
 class Stat(NamedTuple):
@@ -41,6 +38,8 @@ class BucketPath(PosixGPath):
 
     def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
         """Raises `OSError` for a lasting fault, as a local path does."""
+        # gcsfs logs a traceback for each request that it gives up on, and then raises the error.
+        _LOGGER.addFilter(quiet := lambda record: not record.exc_info)
         try:
             return retried(lambda: getattr(_client(), method)(*arguments, **options), self)
         except FileNotFoundError:
@@ -49,6 +48,8 @@ class BucketPath(PosixGPath):
             raise
         except Exception as error:  # gcsfs's `HttpError` and Google's errors are no `OSError`.
             raise OSError(f"{self}: {first_line(error)}") from None
+        finally:
+            _LOGGER.removeFilter(quiet)
 
     def _kind(self) -> str | None:
         """The client's own `isfile` and `isdir` answer False to a failed request."""
@@ -80,7 +81,7 @@ class BucketPath(PosixGPath):
         """Does nothing, since `iterdir` takes a missing folder for an empty one."""
 
     def entries(self) -> list[tuple[str, bool]]:
-        """Each name in this folder, and whether it is a folder."""
+        """Returns each name in this folder, and whether it is a folder."""
         try:
             listing = self._ask("ls", str(self), detail=True)
         except FileNotFoundError:
@@ -106,7 +107,7 @@ class BucketPath(PosixGPath):
         return self.write_bytes(data.encode(encoding or "utf-8", errors or "strict"))
 
     def open(self, mode: str = "r", **text_options: Any) -> Any:  # type: ignore[override]
-        """Only for reading, since a stream to a bucket could not be retried."""
+        """Opens a file only for reading, since a stream to a bucket could not be retried."""
         if mode not in ("r", "rt", "rb"):
             raise io.UnsupportedOperation(f"{self}: a file in a bucket is written whole")
         file = io.BufferedReader(_RangeReader(self), _READ_AHEAD_BYTES)

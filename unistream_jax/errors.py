@@ -24,13 +24,13 @@ class PeerLost(TransientError):
 
 
 def exit_status(error: BaseException) -> int:
-    """Schedulers start a job again after 143 and 75."""
+    """Returns a command's exit status. Schedulers start a job again after 143 and 75."""
     statuses = {Preempted: 143, TransientError: 75, KeyboardInterrupt: 130}
     return next((status for kind, status in statuses.items() if isinstance(error, kind)), 1)
 
 
 def exit_message(error: BaseException) -> str | None:
-    """The line that a command ends with, or None for a bug, which needs its traceback."""
+    """Returns a command's last line, or None for a bug, which needs its traceback."""
     if isinstance(error, TransientError):
         return f"error: {error}; the same command again resumes"
     if isinstance(error, Preempted):
@@ -47,7 +47,7 @@ class CutOffWarning(UserWarning):
 
 
 class UnspokenWarning(UserWarning):
-    """Part of a text has no spoken form."""
+    """Part of a TTS input has no spoken form, and is left out."""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
@@ -62,7 +62,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to fit in a one-line message."""
+    """Returns a library's error, cut to fit in a one-line message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 

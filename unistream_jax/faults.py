@@ -17,14 +17,14 @@ _TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTUNREACH
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and those that libraries wrapped in it."""
+    """Yields the error, and those that libraries wrapped in it."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
 def status_code(error: BaseException) -> str:
-    """The canonical code of an error from XLA or TensorStore, such as "DATA_LOSS", or ""."""
+    """Returns the code of an error from XLA or TensorStore, such as "DATA_LOSS", or ""."""
     if type(error) is ValueError:  # TensorStore has this one type, and puts the code first.
         code = str(error).partition(":")[0]
         return code if code.isupper() else ""
@@ -32,9 +32,9 @@ def status_code(error: BaseException) -> str:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether another attempt may succeed. A `TransientError` has had all of its attempts."""
-    judged = isinstance(error, TransientError | UserError)
-    return not judged and any(map(_is_transient, causes(error)))
+    """Tells whether another attempt may succeed. A `TransientError` has had all of its attempts."""
+    final = isinstance(error, TransientError | UserError)
+    return not final and any(map(_is_transient, causes(error)))
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ from unistream_jax.errors import UserError, import_extra
 
 
 def locate(name: str | PathLike[str]) -> Path:
-    """Use it in place of `Path`, which would turn `gs://` into a local folder named `gs:`."""
+    """Returns a local or a bucket path. `Path` would turn `gs://` into a folder named `gs:`."""
     text = fspath(name)
     if text.startswith("gs://"):
         import_extra("gcsfs", "gcs", "a gs:// path")
@@ -33,7 +33,7 @@ def locate(name: str | PathLike[str]) -> Path:
 
 
 def locate_from(folder: Path, name: str) -> Path:
-    """A name in a manifest: a `gs://` one, an absolute one, or one that starts at `folder`."""
+    """Resolves a name in a manifest, which is a `gs://` URL, absolute, or relative to `folder`."""
     if is_remote(name):
         return locate(name)
     if not is_remote(folder):
@@ -48,7 +48,7 @@ def is_remote(path: str | Path) -> bool:
 
 
 def native_name(path: Path) -> str:
-    """For libraries that open files and buckets by themselves."""
+    """Returns a name for libraries that open files and buckets by themselves."""
     return str(path if is_remote(path) else path.resolve())
 
 
@@ -71,7 +71,7 @@ def link_file(source: Path, target: Path) -> None:
 
 
 def entries(folder: Path) -> list[tuple[str, bool]]:
-    """Each name in a folder, and whether it is a folder, from one listing."""
+    """Returns each name in a folder, and whether it is a folder, from one listing."""
     if is_remote(folder):
         return cast(Any, folder).entries()
     with os.scandir(folder) as found:
@@ -79,7 +79,7 @@ def entries(folder: Path) -> list[tuple[str, bool]]:
 
 
 def move_folder(source: Path, target: Path) -> None:
-    """In a bucket it is copied file by file, and then removed."""
+    """Renames a folder. In a bucket it is copied file by file, and then removed."""
     if not is_remote(source):
         source.rename(target)
         return
@@ -100,7 +100,7 @@ def remove_folder(folder: Path) -> None:
 
 
 def scratch_folder() -> Path:
-    """A local folder that lasts as long as the process."""
+    """Returns a local folder that lasts as long as the process."""
     folder = Path(tempfile.mkdtemp(prefix="unistream-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
@@ -108,7 +108,7 @@ def scratch_folder() -> Path:
 
 @contextlib.contextmanager
 def downloaded(path: Path) -> Iterator[Path]:
-    """The file on this machine, for the length of the block."""
+    """Yields the file on this machine, for the length of the block."""
     if not is_remote(path):
         yield path
         return
@@ -118,7 +118,7 @@ def downloaded(path: Path) -> Iterator[Path]:
 
 
 def local_file(path: Path) -> Path:
-    """A file that no longer changes, on this machine."""
+    """Returns a local copy of a file that no longer changes, or the file if it is local."""
     return _kept_copy(path, path.stat()) if is_remote(path) else path
 
 
@@ -130,7 +130,7 @@ def _kept_copy(path: Path, version: Any) -> Path:
 
 @functools.cache
 def local_copy(folder: Path) -> Path:
-    """A folder that no longer changes, with its files on this machine."""
+    """Returns a local copy of a folder that no longer changes, or the folder if it is local."""
     if not is_remote(folder):
         return folder
     copy = scratch_folder()

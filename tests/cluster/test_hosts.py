@@ -117,6 +117,24 @@ def test_sigterm_saves_and_a_run_moves_between_host_counts(tmp_path, undisturbed
     np.testing.assert_allclose(found["fit/kernel"], expected["fit/kernel"], atol=1e-4)
 
 
+OUTSIDE_THE_LOOP = """
+import sys, time
+from unistream_jax.cli.main import main
+from unistream_jax.train.trainer import Trainer
+Trainer.__init__ = lambda *_: print("waiting", flush=True) or time.sleep(600)
+sys.exit(main())
+"""
+
+
+def test_sigterm_outside_a_training_loop_stops_all_hosts_at_once(tmp_path):
+    """JAX's own handler would only note the signal for the next training step."""
+    with job(tmp_path, hosts=2, program=OUTSIDE_THE_LOOP, stdout=subprocess.PIPE) as ranks:
+        assert "waiting\n" in ranks[1].stdout
+        ranks[1].send_signal(signal.SIGTERM)
+        statuses, said = ending(ranks)
+    assert statuses == [143, 143] and "finished stages are kept" in said[0], said
+
+
 def test_a_second_job_is_refused_and_a_dead_peer_ends_the_first(tmp_path):
     slow = "fit.training.steps=100000", "fit.training.checkpoint_every=100000"
     with job(tmp_path, *slow, hosts=2, environment={"PACE": "0.2"}) as ranks:

@@ -1,8 +1,14 @@
+import ast
+import inspect
+import itertools
 import json
 from pathlib import Path
 
 import pytest
 
+from unistream_jax.cli.plan import PlanCommand
+from unistream_jax.cli.train import Train
+from unistream_jax.cluster.options import Launch
 from unistream_jax.errors import UserError
 
 GKE = {"target": "gke", "workdir": "gs://bucket/w", "image": "image"}
@@ -62,3 +68,12 @@ def test_a_batch_too_small_for_the_hardware_is_enlarged_and_the_launcher_says_so
     assert "batch_multiple=32" in out and "too small for 256 devices" in err
     with pytest.raises(UserError, match="use a multiple of 256, or batch_multiple=32"):
         bench.launch(**options, overrides=("batch_multiple=2",))
+
+
+@pytest.mark.parametrize("command", [Launch, PlanCommand, Train])
+def test_every_option_has_a_description(command):
+    body = ast.parse(inspect.getsource(command)).body[0].body
+    for node, following in itertools.pairwise([*body, None]):
+        assert not isinstance(node, ast.AnnAssign) or isinstance(following, ast.Expr), (
+            node.target.id
+        )

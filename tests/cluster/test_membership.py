@@ -9,7 +9,7 @@ from jax._src.clusters import cloud_tpu_cluster
 
 from unistream_jax.cluster.membership import Membership, join_settings, membership
 from unistream_jax.errors import UserError
-from unistream_jax.train import hosts, joining
+from unistream_jax.train import hosts
 
 SECOND = Membership("leader:1234", 2, 1)
 
@@ -77,7 +77,7 @@ def join(monkeypatch):
         monkeypatch.setattr(jax.distributed, "initialize", state.initialize)
         with (
             pytest.raises(Connecting),
-            joining.joined(**join_settings(environment, metadata is not None)),
+            hosts.joined(**join_settings(environment, metadata is not None)),
         ):
             pass
         assert client.call_args.kwargs["init_timeout"] >= 1800

@@ -59,7 +59,7 @@ def test_slow_input_is_named_and_the_recipe_stands_beside_the_run(capsys, monkey
     monkeypatch.setattr(UniStreamStage, "input_seconds", lambda *_: 2 * 416)
     status, out, _ = plan(capsys, PAPER, "--hardware", "h100x16")
     assert status == 0 and "2,000.0 ms, and 20.8 h for 37,500 steps; the bottleneck is input" in out
-    assert re.search(r"tts +8 +75,000 +1e-05 +16 +37,500 +1.41e-05", out)
+    assert re.search(r"tts +tts\.rows +8 +75,000 +1e-05 +16 +37,500 +1.41e-05", out)
 
 
 def test_flops_count_each_trip_of_a_loop_and_the_backward_pass():

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from tests.cluster.launching import AWKWARD, EXPERIMENT
 from unistream_jax.cluster import container, shell
 from unistream_jax.cluster.hardware import parse_hardware
-from unistream_jax.cluster.job import Job
-from unistream_jax.cluster.sweep import folder_name, sweep_points
+from unistream_jax.cluster.job import Job, folder_name, sweep_points
 
 PIECES = [*" '\"`\\\n\r\t!#;*~,=/a1é\udcff", "$(", ")", "$$", "$'", "%j", "{}", "\\u0024", ".."]
 TEXT = st.lists(st.sampled_from(PIECES) | st.characters(min_codepoint=1, codec="utf-8")).map(

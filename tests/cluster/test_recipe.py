@@ -104,8 +104,9 @@ def test_a_users_multiples_stand():
 def test_a_dry_run_shows_the_recipe_beside_what_the_job_will_run(bench, capsys):
     assert bench.launch(**POD, experiment=UNIFIED, overrides=(), sweep=()) == 0
     out, err = capsys.readouterr()
-    [row] = [line.split() for line in err.splitlines() if line.startswith("unified ")]
-    assert row == ["unified", "8+8", "300,000", "1e-05", "256+256", "9,375", "5.66e-05"]
+    rows = [line.split() for line in err.splitlines() if line.startswith("unified ")]
+    figures = ["8", "300,000", "1e-05", "256", "9,375", "5.66e-05"]
+    assert rows == [["unified", part, *figures] for part in ("asr.rows", "tts.rows")]
     assert "sqrt(k) times the learning rate" in err
     in_the_job = load_experiment(UNIFIED, submitted_overrides(out))
     assert in_the_job == fitted(UNIFIED, "v5e-256")

@@ -10,9 +10,8 @@ import pytest
 from tests.cluster.launching import AWKWARD, EXPERIMENT
 from unistream_jax.cluster import vertex
 from unistream_jax.cluster.hardware import parse_hardware
-from unistream_jax.cluster.job import Job
+from unistream_jax.cluster.job import Job, xmanager
 from unistream_jax.cluster.options import split_settings
-from unistream_jax.cluster.xm import xmanager
 from unistream_jax.errors import UserError
 
 pytest.importorskip("xmanager")

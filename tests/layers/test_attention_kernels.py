@@ -16,7 +16,12 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from unistream_jax.errors import UserError
 from unistream_jax.layers.attention import attend, packed_visibility
 from unistream_jax.layers.flash_attention import Packing
-from unistream_jax.layers.fused_attention import choose_kernel, fused_attend, unmet_needs
+from unistream_jax.layers.fused_attention import (
+    choose_kernel,
+    fused_attend,
+    native_kernels,
+    unmet_needs,
+)
 from unistream_jax.train.config import Parallelism
 from unistream_jax.train.mesh import make_mesh
 
@@ -44,17 +49,17 @@ def inputs(cuts_by_row, dtype=np.float32, prefixes=(9, 0, 140)):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def result_and_gradients(kernel, window, heads, positions, segments, prefix):
-    view = packed_visibility(positions, segments, prefix, window)
+    mask = packed_visibility(positions, segments, prefix, window)
 
     def loss(heads):
         queries, turned, keys, values = heads
         # As in the model, the prefix meets other queries only once the window is full.
         capped = jnp.where((positions > prefix + window)[:, None, :, None], turned, queries)
-        rotated = [queries, capped][: 1 + view.packing.windowed]
+        rotated = [queries, capped][: 1 + mask.packing.windowed]
         if kernel == "xla":
-            result = attend(queries, capped, keys, values, view)
+            result = attend(queries, capped, keys, values, mask)
         else:
-            result = fused_attend(kernel, rotated, keys, values, view.packing)
+            result = fused_attend(kernel, rotated, keys, values, mask.packing)
         result *= (segments > 0)[:, None, :, None]
         return jnp.sin(result.astype(jnp.float32)).sum(), result
 
@@ -121,25 +126,41 @@ def test_a_kernel_is_split_over_a_mesh():
     chex.assert_trees_all_close(found, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("kernel", "window"), [("cudnn", LENGTH), ("triton", 70)])
-def test_the_gpu_kernels_are_near_the_reference_in_bf16(kernel, window, monkeypatch):
-    """Without a GPU, JAX's own implementation takes cuDNN's call, and Pallas interprets."""
-    batch, real = inputs(ROWS, jnp.bfloat16), jax.nn.dot_product_attention
+GPU_KERNELS = pytest.mark.parametrize(("kernel", "window"), [("cudnn", LENGTH), ("triton", 70)])
+
+
+def assert_near_the_reference_in_bf16(kernel, window):
+    batch = inputs(ROWS, jnp.bfloat16)
     if unmet := unmet_needs(kernel, batch[0][0], window < LENGTH):
         pytest.skip(f"needs {unmet[0]}")
-    if jax.default_backend() != "gpu":
-
-        def without(*heads, implementation, **options):
-            """In fp32, as cuDNN sums. In bf16, JAX 0.11's own has a gradient 7% off on a CPU."""
-            return real(*map(jnp.float32, heads), **options).astype(heads[0].dtype)
-
-        monkeypatch.setattr(jax.nn, "dot_product_attention", without)
-        interpreted = functools.partial(pallas.pallas_call, interpret=True)
-        monkeypatch.setattr(pallas, "pallas_call", interpreted)
     both = (jax.tree.leaves(result_and_gradients(k, window, *batch)) for k in (kernel, "xla"))
-    for ours, plain in zip(*both, strict=True):
-        ours, plain = np.float32(ours), np.float32(plain)
-        assert np.linalg.norm(ours - plain) <= 0.02 * np.linalg.norm(plain)
+    for found, expected in zip(*both, strict=True):
+        found, expected = np.float32(found), np.float32(expected)
+        assert np.linalg.norm(found - expected) <= 0.02 * np.linalg.norm(expected)
+
+
+@GPU_KERNELS
+def test_the_real_gpu_kernels_are_near_the_reference_in_bf16(kernel, window):
+    if kernel not in native_kernels(jax.default_backend()):
+        pytest.skip("needs an NVIDIA GPU from Ampere on")
+    assert_near_the_reference_in_bf16(kernel, window)
+
+
+@GPU_KERNELS
+@pytest.mark.cpu
+def test_the_calls_of_the_gpu_kernels_are_right_on_stand_ins(kernel, window, monkeypatch):
+    """Neither cuDNN nor Triton runs: XLA's attention takes cuDNN's call, and Pallas interprets."""
+    real = jax.nn.dot_product_attention
+
+    def stand_in(*heads, implementation, **options):
+        """Sums in fp32, as cuDNN does. In bf16, JAX 0.11's own gradient is 7% off on a CPU."""
+        assert implementation == "cudnn"
+        return real(*map(jnp.float32, heads), **options).astype(heads[0].dtype)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    interpreted = functools.partial(pallas.pallas_call, interpret=True)
+    monkeypatch.setattr(pallas, "pallas_call", interpreted)
+    assert_near_the_reference_in_bf16(kernel, window)
 
 
 @needs_triton

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from tests.toys import random_weights
-from tests.unistream.toys import NETWORK
 from unistream_jax.layers.attention import packed_visibility
 from unistream_jax.layers.causal_conv import ConvBlock, DepthwiseConv, StridedConv, apply_streaming
-from unistream_jax.layers.transformer import Transformer, empty_cache
+from unistream_jax.layers.transformer import Transformer, TransformerConfig, empty_cache
 
 CONVOLUTIONS = [DepthwiseConv(1), DepthwiseConv(7), ConvBlock(4), StridedConv(5, 2, spans=3)]
 
@@ -29,19 +28,20 @@ def test_streaming_convolution_equals_offline(layer, cuts):
 
 
 WINDOW, PREFIX, LENGTH = 5, 3, 40
-TRANSFORMER = Transformer(NETWORK.backbone)
+CONFIG = TransformerConfig(layers=2, width=32, heads=4, kv_heads=2, hidden=48)
+TRANSFORMER = Transformer(CONFIG)
 INPUTS = np.random.default_rng(0).normal(size=(2, LENGTH, 32)).astype(np.float32)
 POSITIONS = np.tile(np.arange(LENGTH), (2, 1))
-VIEW = packed_visibility(POSITIONS, 0 * POSITIONS, 0 * POSITIONS + PREFIX, WINDOW)
-PARAMS = random_weights(lambda key: TRANSFORMER.init(key, INPUTS, VIEW))
-forward = jax.jit(lambda x: TRANSFORMER.apply(PARAMS, x, VIEW))
+MASK = packed_visibility(POSITIONS, 0 * POSITIONS, 0 * POSITIONS + PREFIX, WINDOW)
+PARAMS = random_weights(lambda key: TRANSFORMER.init(key, INPUTS, MASK))
+forward = jax.jit(lambda x: TRANSFORMER.apply(PARAMS, x, MASK))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_small_cache_equals_teacher_forcing_for_any_chunks(seed):
     rng, width = np.random.default_rng(seed), 4
     extend = jax.jit(functools.partial(TRANSFORMER.apply, PARAMS, method="extend", window=WINDOW))
-    cache = empty_cache(NETWORK.backbone, jnp.full(2, PREFIX), PREFIX + WINDOW + width, jnp.float32)
+    cache = empty_cache(CONFIG, jnp.full(2, PREFIX), PREFIX + WINDOW + width, jnp.float32)
     padded, expected = np.pad(INPUTS, ((0, 0), (0, width), (0, 0))), np.array(forward(INPUTS))
     done = np.zeros(2, int)
     while done.min() < LENGTH:

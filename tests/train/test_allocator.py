@@ -1,5 +1,4 @@
 import os
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,15 +22,12 @@ def _own_environment():
         ("", "tpu", False),
         ("cpu", "gpu", True),
         ("cuda,cpu", "plain", False),
-        ("cpu", "notebook", False),
     ],
 )
 def test_malloc_is_tuned_only_for_a_program_that_trains_on_the_cpu(
-    monkeypatch, platforms, machine, tuned
+    monkeypatch, tmp_path, platforms, machine, tuned
 ):
-    library, probes = mock.Mock(), allocator.hardware_utils
-    shell = SimpleNamespace(get_ipython=lambda: object() if machine == "notebook" else None)
-    monkeypatch.setitem(sys.modules, "IPython", shell)
+    library = mock.Mock()
     monkeypatch.setattr(
         allocator,
         "jax",
@@ -40,9 +36,7 @@ def test_malloc_is_tuned_only_for_a_program_that_trains_on_the_cpu(
     monkeypatch.setattr(allocator, "ctypes", SimpleNamespace(CDLL=lambda _: library))
     monkeypatch.setattr(allocator, "find_spec", lambda _: machine == "gpu")
     monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", "2"))
-    monkeypatch.setattr(probes, "has_visible_nvidia_gpu", lambda: "gpu" in machine)
-    monkeypatch.setattr(
-        probes, "num_available_tpu_chips_and_device_id", lambda: (4 * (machine == "tpu"), None)
-    )
+    monkeypatch.setattr(allocator, "_GPU_DRIVERS", [tmp_path] * ("gpu" in machine))
+    monkeypatch.setattr(allocator, "has_tpus", lambda: machine == "tpu")
     allocator.tune_allocators()
     assert library.mallopt.called == tuned

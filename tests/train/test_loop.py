@@ -22,6 +22,8 @@ from unistream_jax.train.summaries import Summaries
 from unistream_jax.train.trainer import Trainer
 
 SPEEDS = {"steps_per_second", "input_wait_share"}
+# Orbax abandons its other requests when one fails. Only the commands silence what those then raise.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
 def noisy_regression(params, constants, batch, key):
@@ -118,7 +120,7 @@ def finished(tmp_path_factory):
     weights = {"fit/kernel": jax.random.normal(jax.random.key(0), (64, 64))}
     with checkpoints.Checkpoints(folder / "checkpoints", 0) as saved:
         for step in (26, 28, 30):
-            saved.save(state := TrainState(zero + step, weights, {}, (), zero, zero), step)
+            saved.save(state := TrainState(zero + step, weights, {}, (), zero, zero))
     abstract = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state
     )
@@ -135,11 +137,23 @@ def test_a_checkpoint_whose_values_changed_is_set_aside(finished, tmp_path):
     saved, state, abstract = finished
     other = state._replace(trainable={"fit/kernel": state.trainable["fit/kernel"].at[3].set(0)})
     with checkpoints.Checkpoints(tmp_path / "other", 0) as others:
-        others.save(other, 30)
+        others.save(other)
     folder = shutil.copytree(saved, tmp_path / "checkpoints")
     shutil.rmtree(folder / "30/state")
     shutil.copytree(tmp_path / "other/30/state", folder / "30/state")
-    assert checkpoints.restore_newest(folder, abstract)[1] == 28
+    assert checkpoints.restore_newest(folder, abstract).step == 28
+
+
+def test_format_version_1_is_read_and_a_later_one_is_refused(finished, tmp_path):
+    saved, state, abstract = finished
+    folder = shutil.copytree(saved, tmp_path / "checkpoints")
+    header = json.loads((file := folder / "30/position/metadata").read_text())
+    assert header.keys() == {"version", "checksum"}
+    file.write_text(json.dumps(header | {"version": 1, "next_batch": 30}))
+    chex.assert_trees_all_equal(checkpoints.restore_newest(folder, abstract), state)
+    file.write_text(json.dumps(header | {"version": 3}))
+    with pytest.raises(UserError, match="format version 3; this release reads up to 2"):
+        checkpoints.restore_newest(folder, abstract)
 
 
 def test_a_users_files_among_the_checkpoints_stay(tmp_path):
@@ -181,11 +195,11 @@ def test_harm_to_any_file_of_a_checkpoint_is_harmless_or_sets_it_aside(finished,
     for number, file in enumerate(path for path in saved.glob("30/**/*") if path.is_file()):
         folder = shutil.copytree(saved, tmp_path / str(number))
         harm(folder / file.relative_to(saved))
-        restored, next_batch = checkpoints.restore_newest(folder, abstract)
-        assert next_batch == (28 if (folder / "damaged-30").exists() else 30), file
-        if next_batch == 30:
+        restored = checkpoints.restore_newest(folder, abstract)
+        assert restored.step == (28 if (folder / "damaged-30").exists() else 30), file
+        if restored.step == 30:
             chex.assert_trees_all_equal(restored, state)
-        outcomes.add(next_batch)
+        outcomes.add(int(restored.step))
     assert outcomes == {28, 30}
 
 
@@ -194,10 +208,10 @@ def test_a_save_that_fails_at_its_very_end_is_repeated(finished, tmp_path, monke
     commit = Mock(wraps=checkpoint_folder.commit, side_effect=[TimeoutError(), DEFAULT])
     monkeypatch.setattr(checkpoint_folder, "commit", commit)
     with checkpoints.Checkpoints(tmp_path, 0) as saved:
-        saved.save(state, 7)
-        saved.wait(state, 7)
+        saved.save(state)
+        saved.wait(state)
     assert commit.call_count == 2
-    chex.assert_trees_all_equal(checkpoints.restore_newest(tmp_path, abstract), (state, 7))
+    chex.assert_trees_all_equal(checkpoints.restore_newest(tmp_path, abstract), state)
 
 
 def out_of_device_memory(*_):

@@ -1,4 +1,4 @@
-"""`unistream plan`"""
+"""The `unistream plan` command."""
 
 import json
 import os
@@ -19,11 +19,11 @@ class PlanCommand:
     overrides: Positional[tuple[str, ...]] = ()
     """Settings to change, as in: batch_multiple=4 parallelism.fsdp=8"""
     hardware: str
-    """As in h100, h100x16, a100-80gbx8, v5e-256 or cpu."""
+    """The whole job's accelerators, as in h100, h100x16, a100-80gbx8, v5e-256 or cpu."""
     hosts: int | None = None
-    """By default, as many as the hardware needs."""
+    """The number of hosts. By default, as many as the hardware needs."""
     mfu: float = 0.4
-    """The share of the hardware's peak that the time assumes."""
+    """The model FLOPs utilization that the time assumes, from 0 to 1."""
     compile: FlagCreatePairsOff[bool] = False
     """Compile each step for NVIDIA hardware, and report XLA's figures. Needs the cuda extra."""
     hlo: Path | None = None
@@ -34,8 +34,7 @@ class PlanCommand:
     def run(self) -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"  # A plan leaves this machine's accelerators alone.
         from unistream_jax.cluster.hardware import parse_hardware
-        from unistream_jax.cluster.plan import plan_experiment
-        from unistream_jax.cluster.plan_report import describe
+        from unistream_jax.cluster.plan import describe, plan_experiment
         from unistream_jax.recipes.overrides import load_experiment
 
         hardware = parse_hardware(self.hardware, self.hosts)

@@ -1,4 +1,4 @@
-"""`unistream train`"""
+"""The `unistream train` command."""
 
 import contextlib
 import os
@@ -28,13 +28,12 @@ class Train:
         from unistream_jax.recipes.overrides import load_experiment
         from unistream_jax.recipes.runner import run_experiment
         from unistream_jax.train import hosts
-        from unistream_jax.train.allocator import tune_allocators
-        from unistream_jax.train.joining import has_tpus, joined
+        from unistream_jax.train.allocator import prepare_process
 
-        tune_allocators()
-        settings = join_settings(os.environ, has_tpus())
+        prepare_process()
+        settings = join_settings(os.environ, hosts.has_tpus())
         # Joined first: an experiment file may start JAX, after which it would be too late.
-        with joined(**settings) if settings else contextlib.nullcontext():
+        with hosts.joined(**settings) if settings else contextlib.nullcontext():
             data = [f"data={self.data}"] if self.data else []
             if data and any(x.startswith("data=") and x not in data for x in self.overrides):
                 raise UserError("--data and data= name two data sets; give one")

@@ -16,7 +16,7 @@ _LONGEST_PARCEL = 40_000
 
 
 def pack(job: Job, script: str = "") -> str:
-    """JSON with the experiment file in it, so that a new experiment needs no new image.
+    """Returns jSON with the experiment file in it, so that a new experiment needs no new image.
 
     `script` is a Bash file in the container that sets variables. The job's own come after it.
     """

@@ -131,7 +131,7 @@ _BY_ACCELERATOR = {
 
 
 def possible(hardware: Hardware, accelerator: str) -> GpuDirect | None:
-    """What the nodes with this accelerator label have, if the job can use it."""
+    """Returns the network of nodes with this accelerator label, if the job can use it."""
     whole_hosts = hardware.hosts > 1 and hardware.chips_per_host == _GPUS
     return _BY_ACCELERATOR.get(accelerator) if whole_hosts else None
 
@@ -158,7 +158,7 @@ def chosen(offered: GpuDirect | None, launch: Launch) -> GpuDirect | None:
 
 
 def is_missing(gpudirect: GpuDirect) -> bool:
-    """Whether the cluster says that it lacks the networks. Not every user may look them up."""
+    """Tells whether the cluster reports the networks missing. Not every user may look them up."""
     try:
         shell.pipe_to(
             ["kubectl", "get", "networks.networking.gke.io", "--", *gpudirect.networks], ""

@@ -31,10 +31,8 @@ _CUBIC = (
 @dataclass(frozen=True)
 class _TpuGeneration:
     topologies: tuple[str, ...]
-    counted_per_chip: int
-    """What the number in a slice's name counts: 2 for cores, 1 for chips."""
-    cores: dict[int, int]
-    """A host's vCPUs, by the number of its chips."""
+    counted_per_chip: int  # What the number in a slice's name counts: 2 for cores, 1 for chips.
+    cores: dict[int, int]  # A host's vCPUs, by the number of its chips.
     devices_per_chip: int = 1
 
 
@@ -51,15 +49,13 @@ _TPUS = {
 class Hardware:
     name: str
     chip: str
-    devices: int
-    """As JAX counts them, over all hosts."""
+    devices: int  # As JAX counts them, over all hosts.
     hosts: int
-    topology: str = ""
-    """The shape of a TPU slice in chips, such as 4x4."""
+    topology: str = ""  # The shape of a TPU slice in chips, such as 4x4.
 
     @property
     def kind(self) -> str:
-        """cpu, gpu or tpu."""
+        """The platform, which is `cpu`, `gpu` or `tpu`."""
         return "tpu" if self.chip in _TPUS else "gpu" if self.chip in GPUS else "cpu"
 
     @property
@@ -82,14 +78,14 @@ class Hardware:
         return self.devices if self.kind == "tpu" else self.devices // self.hosts
 
     def with_cpu_devices(self, count: int) -> "Hardware":
-        """For an experiment that splits its hosts' CPUs into `count` devices."""
+        """Returns the hardware with its hosts' CPUs split into `count` devices."""
         if self.kind != "cpu":
             return self
         return replace(self, devices=self.hosts * max(1, count // self.hosts))
 
 
 def parse_hardware(name: str, hosts: int | None = None) -> Hardware:
-    """The name gives the whole job's accelerators; `hosts` only says how they are spread.
+    """Parses a name of the whole job's accelerators. `hosts` only says how they are spread.
 
     GPUs fill hosts of 8 unless told otherwise. A TPU slice has a fixed number of hosts,
     except that eight v5e or v6e chips are one host or two. `cpu` is one device on each host.

@@ -33,7 +33,7 @@ class Kernel(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """It starts here, and runs beside the kernels until its `Wait`."""
+    """A collective that starts here, and runs beside the kernels until its `Wait`."""
 
     name: str
     kind: str
@@ -74,7 +74,7 @@ _Program = dict[str, list[_Instruction]]
 
 
 def schedule(text: str, devices: int) -> list[Event]:
-    """What one device does in a run of the program. A loop's body comes once for each trip."""
+    """Returns what one device does in a run of the program, with each loop unrolled."""
     program: _Program = {}
     for entry, name, body in _COMPUTATION.findall(text):
         found: dict[str, _Instruction] = {}
@@ -156,7 +156,7 @@ def _flops(op: _Instruction) -> int:
 
 
 def _traffic(fused: list[_Instruction]) -> int:
-    """Of a stack of layers or a table, a fusion touches only the part that it slices or updates."""
+    """Returns the bytes that a fusion moves. Of a sliced array, only the slice counts."""
     read = {op.name: op.bytes for op in fused if op.opcode == "parameter"}
     written = _written(fused[-1])
     for op in (op for op in fused if op.operands):

@@ -105,7 +105,7 @@ def for_cluster(hardware: Hardware, launch: Launch) -> Launch:
 
 
 def mounts(launch: Launch) -> dict[str, str]:
-    """Paths in the container, by volume claim."""
+    """Returns the paths in the container, by volume claim."""
     paths = split_settings("--volume", launch.volume)
     if relative := [path for path in paths.values() if not path.startswith("/")]:
         raise UserError(f"--volume needs an absolute path to mount at, unlike {relative[0]!r}")
@@ -196,7 +196,7 @@ def _host_volumes(paths: dict[str, str]) -> dict[str, _Object]:
 
 
 def _mount(wanted: dict[str, _Object], volumes: list[_Object]) -> list[_Object]:
-    """A container's mounts. Adds to the pod's `volumes` those that it does not have yet."""
+    """Returns a container's mounts, and adds to the pod's `volumes` those that it lacks."""
     volumes += [volume for volume in wanted.values() if volume not in volumes]
     return [{"name": f"volume-{volumes.index(v)}", "mountPath": path} for path, v in wanted.items()]
 

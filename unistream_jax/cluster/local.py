@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import io
 import os
+import shutil
 import signal
 import socket
 from asyncio.subprocess import Process
 from collections.abc import Awaitable, Callable, Sequence
 
 from unistream_jax.cluster import shell
-from unistream_jax.cluster.job import RESTARTABLE, SECONDS_TO_SAVE, STOPPED, Job
+from unistream_jax.cluster.job import RESTARTABLE, SECONDS_TO_SAVE, STOPPED, Job, xmanager
 from unistream_jax.cluster.membership import Membership
+from unistream_jax.cluster.options import Launch
 from unistream_jax.progress import say
 
 Start = Callable[[Job], Awaitable[list[Process]]]
@@ -31,8 +34,8 @@ def rank_environments(job: Job) -> list[dict[str, str]]:
     ]
 
 
-def describe(job: Job) -> str:
-    """A shell command for each rank."""
+def describe(job: Job, launch: Launch) -> str:
+    """Returns a shell command for each rank."""
     return "\n".join(
         shell.join(["env", *(f"{name}={value}" for name, value in variables.items()), *job.command])
         for variables in rank_environments(job)
@@ -100,8 +103,38 @@ def _terminate(ranks: list[Process]) -> None:
 
 
 def _kill(ranks: list[Process]) -> None:
-    """Takes each rank's data workers with it."""
+    """Kills the ranks, and their data workers with them."""
     for rank in ranks:
         if rank.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(rank.pid, signal.SIGKILL)
+
+
+async def run_through_xmanager(title: str, jobs: Sequence[Job]) -> int:
+    """Uses XManager's local executor, with a work unit for each job and a job for each rank."""
+    xm, xm_local = xmanager("xm"), xmanager("xm_local")
+    experiment = xm_local.create_experiment(experiment_title=title)
+
+    async def start(job: Job) -> list[Process]:
+        # XManager starts a shell. `exec` replaces it, so that signals reach the rank itself.
+        arguments = [xm.ShellSafeArg("&& exec"), *job.command]
+        binary = xm.binary(xm_local.Local.Spec(), shutil.which("true"), args=arguments)
+        [executable] = experiment.package([binary])
+        executor = xm_local.Local(experimental_stream_output=False)
+        ranks = {
+            f"rank{rank}": xm.Job(executable, executor, env_vars=variables)
+            for rank, variables in enumerate(rank_environments(job))
+        }
+        unit = await experiment.add(xm.JobGroup(**ranks))
+        say(f"XManager experiment {experiment.experiment_id}, work unit {unit.work_unit_id}")
+        # XManager has no public way to stop a local job or read its exit status, and leaves the
+        # other ranks running when one fails. So the launcher takes the processes over.
+        handles = unit._local_execution_handles
+        processes = [handle.process for handle in handles]
+        handles.clear()
+        xmanager("xm_local.execution")._local_jobs.clear()
+        return processes
+
+    with contextlib.redirect_stdout(io.StringIO()):  # It announces a wait for jobs that have ended.
+        async with experiment:
+            return await run_in_turn(jobs, start)

@@ -13,8 +13,7 @@ COORDINATOR, HOSTS, RANK = "UNISTREAM_COORDINATOR", "UNISTREAM_HOSTS", "UNISTREA
 
 @dataclass(frozen=True)
 class Membership:
-    coordinator: str
-    """`host:port` of rank 0."""
+    coordinator: str  # The `host:port` of rank 0.
     hosts: int
     rank: int
 
@@ -30,7 +29,7 @@ class Membership:
 
 
 def join_settings(environment: Mapping[str, str], has_tpus: bool) -> dict[str, Any] | None:
-    """The arguments of `jax.distributed.initialize`, or None for a single host.
+    """Returns the arguments of `jax.distributed.initialize`, or None for a single host.
 
     JAX's detection is named only for a cluster that shows itself, since it may ask a server.
     """

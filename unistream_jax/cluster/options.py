@@ -28,7 +28,7 @@ class Launch:
     xm: bool = False
     """Submit through XManager, or as a JobSet where XManager cannot request the hardware."""
     target: Target | None = None
-    """Where to run. By default here, or with --xm wherever --hardware is to be had."""
+    """Where to run. By default here, or with --xm on the service that offers --hardware."""
     hardware: str | None = None
     """The whole job's accelerators, as in: cpu, a100x8, h100x32, v4-32, v5e-256"""
     hosts: int | None = None
@@ -48,13 +48,13 @@ class Launch:
     image: str = field(default_factory=lambda: os.environ.get("UNISTREAM_IMAGE", ""))
     """Vertex AI and GKE: an image built from the Dockerfile. By default $UNISTREAM_IMAGE."""
     region: str = ""
-    """Vertex AI: where to run. By default us-central1."""
+    """Vertex AI: the region to run in. By default us-central1."""
     max_days: int | None = None
-    """Vertex AI: when to stop the job. By default after 30 days."""
+    """Vertex AI: the job's time limit in days. By default 30."""
     disk_gb: int | None = None
-    """Vertex AI: the size of each host's disk. By default 500, or a TPU VM's own."""
+    """Vertex AI: the size of each host's disk in GB. By default 500, or a TPU VM's own."""
     namespace: str = ""
-    """GKE: by default that of kubectl's current context."""
+    """GKE: the Kubernetes namespace. By default that of kubectl's current context."""
     service_account: str = ""
     """GKE: the Kubernetes service account that may use the buckets."""
     queue: str = ""
@@ -70,7 +70,7 @@ class Launch:
 
 
 def split_settings(option: str, settings: tuple[str, ...]) -> dict[str, str]:
-    """The uses of a repeatable `--option name=value`."""
+    """Parses the uses of a repeatable `--option name=value`."""
     found: dict[str, str] = {}
     for setting in settings:
         name, equals, value = setting.partition("=")

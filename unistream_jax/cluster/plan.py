@@ -2,6 +2,8 @@
 
 import math
 import os
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +19,8 @@ from unistream_jax.cluster.recipe import Comparison, compare_with_recipe, fit_to
 from unistream_jax.errors import UserError
 from unistream_jax.folders import has_signature, not_ours
 from unistream_jax.layers.execution import native_precision
-from unistream_jax.progress import say
+from unistream_jax.pages.text import text_table
+from unistream_jax.progress import duration, say
 from unistream_jax.recipes.experiment import DryRun, Experiment, TrainingStage
 from unistream_jax.train.allocator import DEVICE_MEMORY_SHARE
 from unistream_jax.train.chips import CHIPS, peak_flops
@@ -25,6 +28,7 @@ from unistream_jax.train.mesh import Devices, abstract_mesh, device_bytes, mesh_
 from unistream_jax.train.trainer import Trainer
 
 _LARGE_SHARE = 0.005  # Of a stage's parameters, for an array to be listed.
+_LISTED_ARRAYS = 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class ArrayPlan:
 
 @dataclass(frozen=True)
 class StagePlan:
-    """All but `compiled` is an estimate. Bytes are those of one device."""
+    """One stage's needs. All but `compiled` is an estimate, and bytes are those of one device."""
 
     name: str
     trained_parameters: int
@@ -86,7 +90,7 @@ def plan_experiment(
     compile_steps: bool = False,
     hlo_folder: Path | None = None,
 ) -> Plan:
-    """Of the experiment as the launcher would submit it."""
+    """Plans the experiment as the launcher would submit it."""
     if not 0 < mfu <= 1:
         raise UserError(f"--mfu is a share between 0 and 1, not {mfu}")
     files = {
@@ -108,7 +112,7 @@ def plan_experiment(
     shape = mesh_shape(experiment.parallelism, hardware.devices, hardware.fast_devices)
     mesh = abstract_mesh(shape, AbstractDevice(kind, None, hardware.kind))
 
-    def rehearse(stage: TrainingStage, on: Devices) -> tuple[Trainer, PyTree]:
+    def dry_run(stage: TrainingStage, on: Devices) -> tuple[Trainer, PyTree]:
         if stage.training.precision == "auto" and hardware.kind != "cpu":
             training = replace(stage.training, precision=native_precision(hardware.kind))
             stage = replace(stage, training=training)
@@ -116,10 +120,10 @@ def plan_experiment(
 
     stages = []
     for stage in run.experiment.training_stages:
-        plan = _plan_stage(stage, run, *rehearse(stage, mesh), hardware, mfu * peak)
+        plan = _plan_stage(stage, run, *dry_run(stage, mesh), hardware, mfu * peak)
         if devices:
             say(f"{stage.name}: compiling for {hardware.name}")
-            compiled = compile_step(*rehearse(stage, devices), hardware, files[stage.name])
+            compiled = compile_step(*dry_run(stage, devices), hardware, files[stage.name])
             plan = replace(plan, compiled=compiled)
         stages.append(plan)
     recipe, cores = compare_with_recipe(run.experiment), hardware.cores_per_host
@@ -168,3 +172,62 @@ def _plan_stage(
 
 def _count(tree: PyTree) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def describe(plan: Plan) -> str:
+    """Returns a plan as text."""
+    mesh = " x ".join(f"{axis} {size}" for axis, size in plan.mesh.items())
+    seconds = sum(stage.steps * stage.seconds_per_step for stage in plan.stages)
+    return "\n\n".join(
+        [
+            f"{plan.hardware}: {plan.hosts} host(s) of {plan.cores_per_host} cores, mesh {mesh}, "
+            f"{_bytes(plan.usable_bytes)} usable on each device",
+            plan.recipe.table(),
+            *("\n".join(_stage_lines(stage, plan)) for stage in plan.stages),
+            f"All training: about {duration(seconds)}, without encoding the audio",
+        ]
+    )
+
+
+def _stage_lines(stage: StagePlan, plan: Plan) -> Iterator[str]:
+    trained, fixed = stage.trained_parameters, stage.fixed_parameters
+    yield f"{stage.name}: {trained:,} trained parameters, {fixed:,} fixed parameters"
+    arrays = (
+        (x.name, str(x.shape), f"P{x.axes}", _bytes(x.device_bytes))
+        for x in stage.arrays[:_LISTED_ARRAYS]
+    )
+    yield _table(arrays, "largest arrays", "shape", "sharding", "per device")
+    if plan.mesh["fsdp"] > 1:
+        kept = "whole on each device" if stage.whole_weights else "gathered a layer at a time"
+        yield f"  weights and teachers in the step: {kept}"
+    yield f"  estimated memory per device: {_bytes(sum(stage.memory.values()))}"
+    yield _table((use, _bytes(size)) for use, size in stage.memory.items() if size)
+    yield (
+        f"  estimated work per step: {stage.flops_per_step:.2e} FLOPs at {plan.mfu:.0%} MFU, and "
+        f"{_bytes(stage.collective_bytes)} of collectives per device\n"
+        f"  estimated step: {_milliseconds(stage.seconds_per_step)}, and "
+        f"{duration(stage.steps * stage.seconds_per_step)} for {stage.steps:,} steps; "
+        f"the bottleneck is {stage.bottleneck}"
+    )
+    yield _table((use, _milliseconds(time)) for use, time in stage.seconds.items() if time)
+    if step := stage.compiled:
+        moved = step.collective_bytes
+        sizes = {"memory": step.memory_bytes, "all collectives": sum(moved.values()), **moved}
+        yield f"  compiled by XLA into {step.kernels:,} kernels, per device and step:"
+        yield _table((use, _bytes(size)) for use, size in sizes.items())
+        yield (
+            f"  estimated from the compiled schedule: {_milliseconds(step.seconds)} a step, of "
+            f"which {step.exposed_seconds / step.seconds:.1%} waits for collectives"
+        )
+
+
+def _table(rows: Iterable[Sequence[str]], *header: str) -> str:
+    return textwrap.indent(text_table(header, rows), "    ")
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.{1 if seconds >= 0.001 else 3}f} ms"
+
+
+def _bytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.2f} MB"

@@ -50,7 +50,7 @@ _GPUS = {
 
 @dataclass(frozen=True)
 class CompiledStep:
-    """For one device and step. The two times are estimates, from the order of the program."""
+    """XLA's figures for one device and step. The two times are estimated from its schedule."""
 
     memory_bytes: int
     collective_bytes: dict[str, int]
@@ -141,7 +141,7 @@ def _without_cache() -> Iterator[None]:
 
 
 def simulate(events: Sequence[hlo.Event], hardware: Hardware) -> tuple[float, float]:
-    """The step's time, and its waiting. Kernels run one at a time, and so do collectives."""
+    """Returns the step's time and its waiting. Kernels run one at a time, as do collectives."""
     chip, ends = CHIPS[hardware.chip], dict[str, float]()
     now = waited = links_free = 0.0
     for event in events:

@@ -18,7 +18,7 @@ _LARGEST_ALIVE = 3
 
 
 def estimate_memory(trainer: Trainer, batch: PyTree) -> dict[str, int]:
-    """Bytes per device, by use. Activations count as whole along the `tensor` axis."""
+    """Returns the bytes per device, by use. Activations count as whole along the `tensor` axis."""
     state, accumulation = trainer.abstract_state, trainer.config.accumulation
     unit = rows_unit(trainer.mesh.shape, accumulation)
     # What grows with the batch is what differs between one device's rows and twice as many.
@@ -41,7 +41,7 @@ def _size(array: Any) -> int:
 
 
 def _trace(trainer: Trainer, batch: PyTree, times: int, unit: int) -> tuple[int, set[Any]]:
-    """The bytes that the forward pass keeps for the backward pass, and the arrays it makes."""
+    """Returns the bytes that the forward pass keeps for the backward pass, and its arrays."""
     learner = trainer.learner
 
     def forward(state: Any, constants: PyTree, rows: PyTree) -> PyTree:
@@ -77,7 +77,7 @@ def _arrays(jaxpr: Any) -> Iterator[Any]:
 
 
 def _weights_in_flight(trainer: Trainer) -> int:
-    """Whole copies of the largest matrix: gathered or cast for use, and its gradient's parts."""
+    """Returns the bytes of the largest matrix's whole copies, which include its gradient's."""
     state, mesh = trainer.abstract_state, trainer.mesh.shape
     leaves = jax.tree.leaves((state.trainable, trainer.abstract_constants))
     largest = max(4 * math.prod(x.shape[-2:]) for x in leaves) // mesh["tensor"]

@@ -37,7 +37,7 @@ class Transfer(NamedTuple):
 
 
 def step_flops(trainer: Trainer, batch: PyTree) -> float:
-    """The learner's own count of useful FLOPs, or else that of all the step's products."""
+    """Returns the learner's own count of useful FLOPs, or else that of all the step's matmuls."""
     if trainer.learner.work and (flops := float(jax.jit(trainer.learner.work)(batch).flops)):
         return flops
     jaxpr = trainer.trace(batch).jaxpr.jaxpr
@@ -62,7 +62,7 @@ def _product_flops(jaxpr: Any) -> float:
 
 
 def step_transfers(trainer: Trainer) -> list[Transfer]:
-    """Of weights and gradients. The activations that `tensor` exchanges are not counted."""
+    """Returns the transfers of weights and gradients, without those of tensor parallelism."""
     state, (data, fsdp, tensor) = trainer.abstract_state, trainer.mesh.shape.values()
     each = compute_dtype(trainer.config.precision).itemsize / tensor
 

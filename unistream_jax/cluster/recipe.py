@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from unistream_jax.cluster.hardware import Hardware
+from unistream_jax.pages.text import text_table
 from unistream_jax.recipes.experiment import BatchScaling, Experiment, TrainingStage
 from unistream_jax.recipes.overrides import apply_overrides
 
@@ -18,7 +19,7 @@ _RULES = {
 
 @dataclass(frozen=True)
 class Schedule:
-    rows: dict[str, int]  # In each part of a batch, by the name of their setting.
+    rows: dict[str, int]  # The batch size of each part of a batch, by its setting's name.
     steps: int
     learning_rate: float
 
@@ -26,9 +27,8 @@ class Schedule:
     def of(cls, stage: TrainingStage) -> Self:
         return cls(stage.batch_rows, stage.training.last_step, stage.training.learning_rate)
 
-    def cells(self) -> tuple[str, str, str]:
-        rows = "+".join(map(str, self.rows.values()))
-        return rows, f"{self.steps:,}", f"{self.learning_rate:.3g}"
+    def cells(self, part: str) -> tuple[str, str, str]:
+        return str(self.rows[part]), f"{self.steps:,}", f"{self.learning_rate:.3g}"
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,16 @@ class Comparison:
         return any(stage.recipe != stage.run for stage in self.stages)
 
     def table(self) -> str:
-        """Plain text, with the rule below it if any stage has changed."""
+        """Returns a line for each part of each stage's batch, and the rule if any has changed."""
         others = "steps", "learning rate"
-        rows = [("stage", "recipe: rows", *others, "will run: rows", *others)]
-        for stage in self.stages:
-            name = f"{stage.name} (GAN)" if stage.adversarial else stage.name
-            rows.append((name, *stage.recipe.cells(), *stage.run.cells()))
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["  ".join([name.ljust(first), *map(str.rjust, x, widths)]) for name, *x in rows]
+        header = "stage", "batch setting", "recipe: rows", *others, "will run: rows", *others
+        rows = [
+            (s.name + " (GAN)" * s.adversarial, part, *s.recipe.cells(part), *s.run.cells(part))
+            for s in self.stages
+            for part in s.run.rows
+        ]
         rule = textwrap.wrap(_RULES[self.batch_scaling], 100) if self.changed else []
-        return "\n".join([*lines, *rule])
+        return "\n".join([text_table(header, rows), *rule])
 
 
 def fitting_overrides(experiment: Experiment, hardware: Hardware) -> tuple[str, ...]:
@@ -77,14 +77,14 @@ def fitting_overrides(experiment: Experiment, hardware: Hardware) -> tuple[str, 
 def fit_to_hardware(
     experiment: Experiment, hardware: Hardware, finished: Container[str] = ()
 ) -> Experiment:
-    """The experiment as the launcher submits it. Refuses one that still does not fit."""
+    """Returns the experiment as the launcher submits it, or refuses one that does not fit."""
     fitted = apply_overrides(experiment, fitting_overrides(experiment, hardware))
     fitted.check_fit(_devices(experiment, hardware), finished)
     return fitted
 
 
 def compare_with_recipe(experiment: Experiment) -> Comparison:
-    """Each training stage as it is written and as it will run. `experiment` may be resolved."""
+    """Compares each training stage as written with what will run."""
     run = experiment.resolved()
     stages = [
         StageComparison(s.name, s.adversarial, Schedule.of(run.as_written(s)), Schedule.of(s))

@@ -10,7 +10,7 @@ from unistream_jax.errors import UserError
 
 
 def quote(word: str) -> str:
-    """One Bash word on one line: sbatch refuses a script that holds a DOS line break."""
+    """Returns one Bash word on one line, since sbatch refuses a script with a DOS line break."""
     if word.isprintable():
         return shlex.quote(word)
     characters = (

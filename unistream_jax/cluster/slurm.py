@@ -79,7 +79,7 @@ def sbatch_command(job: Job, launch: Launch) -> list[str]:
 
 
 def describe(job: Job, launch: Launch) -> str:
-    """The submission as a shell command."""
+    """Returns the submission as a shell command."""
     script = batch_script(job, launch.max_restarts)
     return f"{shell.join(sbatch_command(job, launch))} <<'SCRIPT'\n{script}SCRIPT"
 

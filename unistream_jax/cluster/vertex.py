@@ -9,9 +9,8 @@ from unittest import mock
 
 from unistream_jax.cluster import container
 from unistream_jax.cluster.hardware import Hardware
-from unistream_jax.cluster.job import Job
+from unistream_jax.cluster.job import Job, xmanager
 from unistream_jax.cluster.options import Launch
-from unistream_jax.cluster.xm import xmanager
 from unistream_jax.errors import UserError, first_line
 
 # XManager's name for a chip, and the counts per host that it maps to a real machine type.
@@ -24,7 +23,7 @@ _DAYS, _DISK_GB = 30, 500  # Vertex AI's own defaults are 7 days and 100 GB.
 
 
 def requirements(hardware: Hardware) -> dict[str, int] | None:
-    """What each host asks XManager for. None where XManager cannot request the hardware."""
+    """Returns what each host asks XManager for, or None if it cannot request the hardware."""
     if hardware.kind == "cpu":
         return {"cpu": 16}
     if hardware.name == "v3-8":
@@ -52,7 +51,7 @@ def worker_pools(job: Job, image: str) -> dict[str, dict[str, Any]]:
 
 
 def limits(hardware: Hardware, launch: Launch) -> dict[str, int]:
-    """What XManager has no setting for."""
+    """Returns the limits that XManager has no setting for."""
     disk = launch.disk_gb or (0 if hardware.kind == "tpu" else _DISK_GB)
     timeout = {"timeout_seconds": (launch.max_days or _DAYS) * 24 * 3600}
     return timeout | ({"boot_disk_size_gb": disk} if disk else {})

@@ -15,7 +15,7 @@ _RADIANS = 2 * math.pi / 2**32
 
 
 class AttentionMask(NamedTuple):
-    """What each query sees.
+    """The keys that each query attends to, and its positions for RoPE.
 
     A query sees its sequence's prefix (the task token and the voice prompt) and its last `window`
     positions. Towards the prefix its position stops growing once the window is full, so that an
@@ -27,10 +27,10 @@ class AttentionMask(NamedTuple):
     # Both are None where no query can be past its window.
     capped_positions: Int[Array, "batch queries"] | None
     prefix_keys: Bool[Array, "batch keys"] | None
-    packing: Packing | None = None  # The same without a mask, for the fused kernels.
+    packing: Packing | None = None  # The same as key ranges, for the fused kernels.
 
 
-def _visibility(
+def _attention_mask(
     queries: Int[Array, "batch queries"],
     keys: Int[Array, "batch keys"],
     prefix: Int[Array, "batch queries_or_1"],
@@ -39,8 +39,8 @@ def _visibility(
     window: int,
 ) -> AttentionMask:
     distance = queries[:, :, None] - keys[:, None, :]
-    mask = present & (distance >= 0) & (prefix_keys[:, None, :] | (distance < window))
-    return AttentionMask(mask, queries, jnp.minimum(queries, prefix + window), prefix_keys)
+    visible = present & (distance >= 0) & (prefix_keys[:, None, :] | (distance < window))
+    return AttentionMask(visible, queries, jnp.minimum(queries, prefix + window), prefix_keys)
 
 
 def packed_visibility(
@@ -49,9 +49,9 @@ def packed_visibility(
     prefix: Int[Array, "batch length"],
     window: int,
 ) -> AttentionMask:
-    """For rows that hold several sequences, told apart by `segments`."""
+    """Returns the attention mask of packed rows, whose sequences `segments` tells apart."""
     same = segments[:, :, None] == segments[:, None, :]
-    mask = _visibility(positions, positions, prefix, positions < prefix, same, window)
+    mask = _attention_mask(positions, positions, prefix, positions < prefix, same, window)
     packing = Packing(positions, segments, prefix, window)
     if not packing.windowed:
         mask = mask._replace(capped_positions=None, prefix_keys=None)
@@ -59,7 +59,7 @@ def packed_visibility(
 
 
 class KVCache(NamedTuple):
-    """Bounded: the prefix keeps the first slots, and later positions share the rest as a ring."""
+    """A bounded KV cache. The prefix keeps the first slots, and the rest are a ring buffer."""
 
     keys: Float[Array, "layers batch kv_heads slots head_dim"]
     values: Float[Array, "layers batch kv_heads slots head_dim"]
@@ -78,7 +78,7 @@ def reserve(
     ring = jnp.where(positions < prefix, positions, prefix + (positions - prefix) % (size - prefix))
     slots = jnp.where(jnp.arange(width) < counts[:, None], ring, size)
     stored = cache.stored.at[jnp.arange(len(slots))[:, None], slots].set(positions, mode="drop")
-    mask = _visibility(positions, stored, prefix, stored < prefix, stored[:, None] >= 0, window)
+    mask = _attention_mask(positions, stored, prefix, stored < prefix, stored[:, None] >= 0, window)
     return cache._replace(stored=stored, length=cache.length + counts), slots, mask
 
 
@@ -113,7 +113,7 @@ def attend(
     mask: AttentionMask,
     kernel: AttentionKernel = "xla",
 ) -> Float[Array, "batch heads queries head_dim"]:
-    """`prefix_queries` are the queries rotated to `mask.capped_positions`."""
+    """Computes attention. `prefix_queries` are the queries rotated to `mask.capped_positions`."""
     if mask.packing and (kernel := choose_kernel(kernel, queries, mask.packing.windowed)) != "xla":
         rotated = [queries] if prefix_queries is None else [queries, prefix_queries]
         return fused_attend(kernel, rotated, keys, values, mask.packing)

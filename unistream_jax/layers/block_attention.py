@@ -1,4 +1,4 @@
-"""Flash attention on a CPU: in blocks that stay in its cache, and only where needed.
+"""Flash attention on a CPU, in blocks that stay in its cache.
 
 A row holds several short sequences, so most pairs of blocks share none and are skipped. The loops'
 lengths depend on the data, which automatic differentiation cannot follow; hence the backward pass.

@@ -21,10 +21,10 @@ _SMALL_MODEL = 4096  # Layers x width.
 
 @dataclass(frozen=True)
 class Execution:
-    """`remat` says what a layer keeps for the backward pass; the rest is computed again.
+    """The remat policy and the attention kernel, neither of which changes a result.
 
-    `none` keeps everything; `matmuls`, the result of every linear layer; `attention`, those of the
-    attention half; `full`, only the layer's input.
+    `remat` says what a layer keeps for the backward pass. `none` keeps everything; `matmuls`, every
+    linear layer's result; `attention`, those of the attention half; `full`, only the layer's input.
     """
 
     remat: Remat = "auto"
@@ -41,7 +41,7 @@ def remat_policy(remat: Remat) -> Callable[..., bool]:
 
 
 def target_platform() -> str:
-    """`cpu`, `gpu` or `tpu`: that of the mesh that is being traced for, or else this machine's."""
+    """Returns `cpu`, `gpu` or `tpu` for the mesh that is being traced, or else for this machine."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device.platform if device else jax.default_backend()
 
@@ -55,10 +55,10 @@ def compute_dtype(precision: str = "auto") -> jnp.dtype:
 
 
 def cast_for_inference(params: PyTree, dtype: DTypeLike) -> PyTree:
-    """Matrices in the compute type, for a model that no longer trains. The rest is fp32."""
+    """Casts matrices to the compute type, and all other parameters to fp32."""
     return jax.tree.map(lambda x: x.astype(dtype if x.ndim > 1 else jnp.float32), params)
 
 
 def on_device(params: PyTree) -> PyTree:
-    """One array at a time, so that the host never holds all of those that are read lazily."""
+    """Moves one array at a time, so that the host never holds all of those that load lazily."""
     return jax.tree.map(lambda x: jax.device_put(np.asarray(x)).block_until_ready(), params)

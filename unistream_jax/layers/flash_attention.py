@@ -25,17 +25,17 @@ class KeyRange(NamedTuple):
     stop: Int[Array, "*batch queries"]
 
     def in_blocks(self, size: int) -> "KeyRange":
-        """For each block of queries, the blocks of keys that any of them sees."""
+        """Returns, for each block of queries, the blocks of keys that any of them sees."""
         start, stop = (x.reshape(*x.shape[:-1], -1, size) for x in self)
         first = jnp.where(start < stop, start, self.start.shape[-1]).min(axis=-1)
         return KeyRange(first // size, -(-jnp.where(start < stop, stop, 0).max(axis=-1) // size))
 
     def loop[T](self, body: Callable[[Array, T], T], carry: T) -> T:
-        """Over the keys of a single range."""
+        """Loops over the keys of a single range."""
         return jax.lax.fori_loop(self.start, self.stop, body, carry)
 
     def transposed(self) -> "KeyRange":
-        """For each key, a range that holds all the queries that see it."""
+        """Returns, for each key, a range that holds all the queries that see it."""
         count = self.start.shape[-1]
         places = jnp.arange(count)
         keys = places[:, None]
@@ -59,7 +59,7 @@ class Packing:
         return self.window < self.positions.shape[1]
 
     def key_ranges(self) -> tuple[KeyRange, ...]:
-        """The window; and if a query can be past it, the prefix of those that are."""
+        """Returns the window's range and, if a query can be past its window, the prefix's."""
         places = jnp.broadcast_to(jnp.arange(self.positions.shape[1]), self.positions.shape)
         start = places - self.positions
         if not self.windowed:
@@ -90,14 +90,14 @@ class Softmax(NamedTuple):
         return Softmax(decay * self.result + product(weights, values), total, peak)
 
     def finish(self) -> tuple[Float[Array, "*heads queries head_dim"], Column]:
-        """The attention's result, and the log of each query's softmax denominator."""
+        """Returns the attention's result, and the log of each query's softmax denominator."""
         return self.result / self.total, self.peak + jnp.log(self.total)
 
 
 def product(a: Float[Array, "*heads m k"], b: Float[Array, "*heads k n"]) -> Array:
-    """Multiplies in the narrower of the two types, and sums in fp32."""
-    narrow = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-    return jnp.matmul(a.astype(narrow), b.astype(narrow), preferred_element_type=jnp.float32)
+    """Multiplies in the lower precision of the two, and sums in fp32."""
+    dtype = min(a.dtype, b.dtype, key=lambda x: x.itemsize)
+    return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 
 
 def masked_scores(
@@ -106,7 +106,7 @@ def masked_scores(
     seen: KeyRange,
     block: Int[Array, ""],
 ) -> Scores:
-    """`keys` are the block with that number."""
+    """Returns the scores against `keys`, which are the block of keys with the index `block`."""
     places = (block * keys.shape[-2] + jnp.arange(keys.shape[-2]))[None]
     visible = (seen.start[:, None] <= places) & (places < seen.stop[:, None])
     return jnp.where(visible, product(queries, keys.mT), MASKED)
@@ -119,6 +119,6 @@ def weights_and_gradients(
     log_total: Column,
     mean_effect: Column,
 ) -> tuple[Scores, Scores]:
-    """The attention weights, and the scores' gradient. `mean_effect` is `d_result . result`."""
+    """Returns the softmax and the scores' gradient. `mean_effect` is `d_result . result`."""
     weights = jnp.exp(scores - log_total)
     return weights, weights * (product(d_result, values.mT) - mean_effect)

@@ -24,7 +24,7 @@ _SHORT_ROW = 512  # Below this, a CPU skips too few blocks to pay for two key ra
 
 
 def native_kernels(platform: str) -> tuple[AttentionKernel, ...]:
-    """The best comes first. Those for GPUs need an NVIDIA one from Ampere on."""
+    """Returns a platform's fused kernels, best first. A GPU must be NVIDIA's, from Ampere on."""
     if platform == jax.default_backend() == "gpu":
         device = jax.local_devices()[0]
         if "cuda" not in device.client.platform_version or float(device.compute_capability) < 8:
@@ -37,7 +37,7 @@ def unmet_needs(kernel: AttentionKernel, queries: Heads, windowed: bool) -> list
     needs = {
         "rows no longer than the layout's window": kernel != "cudnn" or not windowed,
         "a row length that is a multiple of 128": length % 128 == 0,
-        "a head size of 64 or 128": kernel == "blocks" or head_dim in (64, 128),
+        "a head_dim of 64 or 128": kernel == "blocks" or head_dim in (64, 128),
         "bfloat16": kernel not in _KERNELS["gpu"] or queries.dtype == jnp.bfloat16,
         "a JAX release before 0.12": kernel != "triton"
         or importlib.util.find_spec("jax.experimental.pallas.triton"),
@@ -61,7 +61,7 @@ def choose_kernel(wanted: AttentionKernel, queries: Heads, windowed: bool) -> At
 def fused_attend(
     kernel: AttentionKernel, queries: Sequence[Heads], keys: Heads, values: Heads, packing: Packing
 ) -> Heads:
-    """`queries` are rotated for each of the packing's key ranges.
+    """Runs a fused kernel. `queries` are rotated for each of the packing's key ranges.
 
     The compiler cannot split these kernels, so each device runs one on its rows and heads.
     """
@@ -87,7 +87,7 @@ def _cudnn(queries: Sequence[Heads], keys: Heads, values: Heads, packing: Packin
 
 
 def _splash(queries: Sequence[Heads], keys: Heads, values: Heads, packing: Packing) -> Heads:
-    """Its masks are static. So with a window, the keys come twice: as the window and the prefix.
+    """Splash masks are static, so with a window the keys come twice: as window and as prefix.
 
     Each copy fills its own half of a head that is twice as wide, to meet its own queries.
     """

@@ -20,6 +20,14 @@ TABLES = ("embedding", "lm_head")
 @register_part("language_model")
 @dataclass(frozen=True)
 class LanguageModelConfig:
+    """A decoder-only text model.
+
+    Attributes:
+        backbone: The transformer's sizes.
+        vocabulary: The number of rows in the token embedding table.
+        tied_text_head: Whether the output layer shares the embedding table.
+    """
+
     backbone: TransformerConfig
     _: KW_ONLY
     vocabulary: int = 151_936
@@ -29,12 +37,12 @@ class LanguageModelConfig:
         return LanguageModel(self).init_params(key)
 
     def fits_tokenizer(self, size: int) -> bool:
-        """Whether a text tokenizer of this size can be the model's. A table may have spare rows."""
+        """Tells whether a text tokenizer of this size fits. The table may have spare rows."""
         return size <= self.vocabulary
 
 
 class LanguageModel(Network):
-    """Use it bound, as in `LanguageModel(config).with_params(params).text_logits(...)`."""
+    """A text model. Use it bound, as in `LanguageModel(config).with_params(params)(tokens)`."""
 
     config: LanguageModelConfig
     dtype: Any = jnp.float32
@@ -59,7 +67,7 @@ class LanguageModel(Network):
     def __call__(
         self, tokens: Int[Array, "batch length"]
     ) -> Float[Array, "batch length vocabulary"]:
-        """The next-token logits of plain text."""
+        """Returns the next-token logits of plain text."""
         zeros, length = jnp.zeros_like(tokens), tokens.shape[1]
         mask = packed_visibility(zeros + jnp.arange(length), zeros, zeros, length)
         return self.text_logits(self.backbone(self.embed_tokens(tokens), mask))

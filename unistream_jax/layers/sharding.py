@@ -1,6 +1,6 @@
-"""What layers tell the compiler on a training mesh: rows stay split, and weights are gathered.
+"""Sharding constraints on a training mesh: the batch stays split, and weights are gathered.
 
-Without a mesh, every function here is the plain thing.
+Without a mesh, the functions here add no constraint.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ def _size(*axes: str) -> int:
 def shard_rows(
     x: Float[Array, "rows ..."], split_features: bool = False
 ) -> Float[Array, "rows ..."]:
-    """With `split_features`, the compiler may also split the last axis, for tensor parallelism."""
+    """Shards the batch axis. `split_features` lets tensor parallelism shard the last one too."""
     if not on_training_mesh() or x.ndim < 2:
         return x
     last = PartitionSpec.UNCONSTRAINED if split_features and _size("tensor") > 1 else None
@@ -55,7 +55,7 @@ def shard_rows(
 def on_own_rows(
     function: Callable[..., Array], x: Float[Array, "rows ..."], *weights: Array
 ) -> Array:
-    """For an operation on each row that the compiler cannot split, such as an FFT."""
+    """Runs an operation that the compiler cannot split, such as an FFT, on each device's rows."""
     if _size(*ROW_AXES) == 1 or len(x) % _size(*ROW_AXES):
         return function(x, *weights)
     rows = PartitionSpec(ROW_AXES)
@@ -64,7 +64,7 @@ def on_own_rows(
 
 
 def gathered(weights: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
-    """Cast, and whole on every device. With tensor parallelism, the compiler does the gathering."""
+    """Casts and all-gathers weights. With tensor parallelism, the compiler does the gathering."""
     if _size("fsdp") == 1 or _size("tensor") > 1:
         return weights.astype(dtype)
     # The compiler would otherwise gather the fp32 weights, and cast them afterwards.
@@ -98,7 +98,7 @@ class Table:
             self._copies = copies.astype(weights.dtype)
 
     def apply(self, function: Callable[[Array, Array], Array], x: Array) -> Array:
-        """`function(table, x)`, which must treat each row of `x` alone."""
+        """Returns `function(table, x)`, which must treat each row of `x` alone."""
         if self._copies is None or x.ndim < 1 or len(x) % len(self._copies):
             return function(self.weights, x)
         by_device = jax.vmap(function)(self._copies, x.reshape(len(self._copies), -1, *x.shape[1:]))

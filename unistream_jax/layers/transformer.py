@@ -29,7 +29,7 @@ from unistream_jax.schema import require_positive
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's long context: rotations too slow to repeat in the original one slow down more."""
+    """Llama 3's RoPE scaling, which lowers the low frequencies for a longer context."""
 
     factor: float
     low_freq_factor: float
@@ -44,6 +44,22 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class TransformerConfig:
+    """The sizes of a Qwen2 or Llama decoder stack.
+
+    Attributes:
+        layers: The number of decoder blocks.
+        width: The model dimension. `head_dim` is `width / heads`.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads, for grouped-query attention.
+        hidden: The inner dimension of the SwiGLU MLP, which is also called `mlp_dim`.
+        rope_base: The base of the rotary position embedding (RoPE's theta).
+        norm_eps: The epsilon of every RMSNorm.
+        rope_scaling: Llama 3's scaling of the RoPE frequencies, if any.
+        qkv_bias: Whether the query, key and value projections have a bias, as Qwen2's do.
+        unroll: Whether to unroll the layer scan. A few small layers run faster that way, and
+            many compile more slowly.
+    """
+
     layers: int
     width: int
     heads: int
@@ -53,7 +69,7 @@ class TransformerConfig:
     norm_eps: float = 1e-6
     rope_scaling: RopeScaling | None = None
     qkv_bias: bool = True
-    unroll: bool = False  # Faster for a few small layers; compiles slower for many.
+    unroll: bool = False
 
     def __post_init__(self) -> None:
         require_positive(self, "layers", "width", "heads", "kv_heads", "hidden", "rope_base")
@@ -64,6 +80,10 @@ class TransformerConfig:
     def head_dim(self) -> int:
         return self.width // self.heads
 
+    @property
+    def mlp_dim(self) -> int:
+        return self.hidden
+
     def rope_frequencies(self) -> Float[Array, " half"]:
         frequencies = self.rope_base ** (-jnp.arange(0, self.head_dim, 2) / self.head_dim)
         return self.rope_scaling(frequencies) if self.rope_scaling else frequencies
@@ -72,7 +92,7 @@ class TransformerConfig:
 def empty_cache(
     config: TransformerConfig, prefix: Int[Array, " batch"], slots: int, dtype: DTypeLike
 ) -> KVCache:
-    """`slots` must cover the longest prefix, the window and the widest single input."""
+    """Returns a KV cache. `slots` must cover the prefix, the window and the widest input."""
     shape = (config.layers, len(prefix), config.kv_heads, slots, config.head_dim)
     stored = jnp.full((len(prefix), slots), -1)
     keys, values = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
@@ -80,7 +100,7 @@ def empty_cache(
 
 
 def _join(batches: Sequence[Float[Array, "_rows _length width"]]) -> Float[Array, "_ _ width"]:
-    """Batches of different shapes as one array, in which each device keeps its own rows."""
+    """Joins batches of different shapes into one array, in which each device keeps its own rows."""
     groups = math.gcd(*map(len, batches))
     return jnp.concatenate([x.reshape(groups, -1, x.shape[-1]) for x in batches], axis=1)
 
@@ -120,8 +140,8 @@ class DecoderBlock(nn.Module):
             parts = _split(checkpoint_name(projected, PROJECTED), [b.mask for b in batches])
             return [p.reshape(*p.shape[:2], -1, config.head_dim).swapaxes(1, 2) for p in parts]
 
-        narrow, results = config.kv_heads * config.head_dim, []
-        sizes = {"q_proj": config.width, "k_proj": narrow, "v_proj": narrow}
+        kv_dim, results = config.kv_heads * config.head_dim, []
+        sizes = {"q_proj": config.width, "k_proj": kv_dim, "v_proj": kv_dim}
         projected = projections(self, normed, sizes, "qkv_proj", config.qkv_bias)
         for batch, queries, keys, values in zip(batches, *map(by_head, projected), strict=True):
             keys = batch.rotation(keys)
@@ -139,7 +159,7 @@ class DecoderBlock(nn.Module):
         attended = checkpoint_name(_join(results), ATTENDED)
         x += checkpoint_name(Linear(config.width, zero=True, name="o_proj")(attended), PROJECTED)
         normed = RMSNorm(config.norm_eps, name="post_attention_layernorm")(x)
-        x += SwiGLU(config.hidden, zero=True, name="mlp")(normed)
+        x += SwiGLU(config.mlp_dim, zero=True, name="mlp")(normed)
         if not self.is_initializing():
             # It is kept only where that collection is mutable, and replaces an earlier call's.
             self.sow("states", "output", x, init_fn=tuple, reduce_fn=lambda _, new: (new,))
@@ -147,7 +167,7 @@ class DecoderBlock(nn.Module):
 
 
 class Transformer(nn.Module):
-    """The layers' parameters are stacked along a leading axis; to serve, they are `layer_<n>`."""
+    """A decoder stack. Its layers are scanned, or for inference are separate as `layer_<n>`."""
 
     config: TransformerConfig
     execution: Execution = Execution()
@@ -197,7 +217,7 @@ class Transformer(nn.Module):
         batches: Sequence[Float[Array, "_batch _length width"]],
         masks: Sequence[AttentionMask],
     ) -> list[Float[Array, "_batch _length width"]]:
-        """Several batches in one pass, which gathers each weight and sums its gradient once."""
+        """Runs several batches in one pass, so each weight is gathered and reduced only once."""
         return _split(self._run(_join(batches), masks, None, None)[0], masks)
 
     def layer_outputs(

@@ -30,8 +30,8 @@ class _Part(NamedTuple):
 
     queries: Any
     seen: KeyRange
-    key_blocks: KeyRange  # Of each block of queries.
-    query_blocks: KeyRange  # Of each block of keys.
+    key_blocks: KeyRange  # For each block of queries.
+    query_blocks: KeyRange  # For each block of keys.
 
 
 def triton_attend(queries: Sequence[Heads], keys: Heads, values: Heads, packing: Packing) -> Heads:

@@ -1,29 +1,42 @@
-"""Memory settings for a process that trains."""
+"""Settings of the whole process. They cannot be undone, so only commands make them."""
 
 import ctypes
+import functools
+import logging
 import os
 import platform
 import sys
+import warnings
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import jax
-from jax._src import hardware_utils  # Every public way to ask would start the back end.
+
+from unistream_jax.train.hosts import has_tpus
 
 DEVICE_MEMORY_SHARE = 0.9  # The rest is for CUDA and NCCL.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # The second is WSL's.
+
+
+def prepare_process() -> None:
+    """Sets up a process that does nothing but train. Call it before JAX starts."""
+    tune_allocators()
+    _quiet_failed_requests()
 
 
 def tune_allocators() -> None:
-    """Call it before JAX starts its threads. It holds for the whole process.
+    """Tunes JAX's and glibc's allocators for good. Call it before JAX starts its threads.
 
     JAX would use only three quarters of a GPU's memory. On a CPU it allocates its scratch buffer
     anew at every step; glibc would map and unmap so large a block each time, and the page faults
     take up to a quarter of the step. So there, malloc gets one arena and never gives memory back.
-    That would make an accelerator's input threads queue, and a notebook keep its peak for good.
+    That would make an accelerator's input threads queue.
     """
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(DEVICE_MEMORY_SHARE))
-    if platform.libc_ver()[0] == "glibc" and _trains_on_cpu() and not _in_notebook():
+    if platform.libc_ver()[0] == "glibc" and _trains_on_cpu():
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)  # Only the main arena can hold blocks over 64 MB.
         mallopt(_M_MMAP_MAX, 0)
@@ -37,12 +50,30 @@ def release_free_memory() -> None:
 
 
 def _trains_on_cpu() -> bool:
+    """Tells without asking JAX, which would start its back end."""
     if named := jax.config.values["jax_platforms"]:
         return named.split(",")[0] == "cpu"
-    gpu = hardware_utils.has_visible_nvidia_gpu() and find_spec("jax_plugins")
-    return not (gpu or hardware_utils.num_available_tpu_chips_and_device_id()[0])
+    return not (has_tpus() or (any(map(Path.exists, _GPU_DRIVERS)) and find_spec("jax_plugins")))
 
 
-def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and ipython.get_ipython() is not None
+@functools.cache  # A second call would wrap the hook again.
+def _quiet_failed_requests() -> None:
+    """Keeps a failed save or restore to one message.
+
+    Orbax closes its event loop at the first failure. Each request that was under way then prints a
+    traceback: from TensorStore's callback, or from asyncio when the task is collected.
+    """
+    report = sys.unraisablehook
+
+    def report_others(event: Any) -> None:
+        code = getattr(event.object, "cr_code", None)
+        from_orbax = code is not None and "orbax" in code.co_filename
+        if not from_orbax and str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    sys.unraisablehook = report_others
+    warnings.filterwarnings("ignore", "coroutine '(_read_array|async_serialize).* never awaited")
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+    logging.getLogger("absl").addFilter(
+        lambda record: record.levelno < logging.ERROR or "orbax" not in record.pathname
+    )

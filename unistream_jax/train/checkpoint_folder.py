@@ -1,7 +1,10 @@
-"""Which checkpoints in a stage's folder are whole. Only the first host changes the folder.
+"""Commits, lists and removes a stage's checkpoints. Only the first host changes the folder.
 
 It follows Orbax's convention. On a disk, a checkpoint gets its name once it is whole. A bucket
 cannot rename a folder, so there a commit file is written last and removed first.
+
+Orbax's own clean-up does not fit. It removes a user's files with their folder, takes any folder in
+a bucket that lacks a commit file for its own, and deletes an old step while it still looks whole.
 """
 
 import errno
@@ -14,15 +17,13 @@ from unistream_jax.locations import entries, is_remote, move_folder, remove_fold
 from unistream_jax.progress import say
 
 _COMMIT_FILE, _UNFINISHED = "commit_success.txt", ".orbax-checkpoint-tmp"
-_NAME = re.compile(rf"(0|[1-9][0-9]*)({re.escape(_UNFINISHED)}.*)?")
-_OWN = re.compile(
-    rf"(state|position)({re.escape(_UNFINISHED)}.*)?|{_COMMIT_FILE}|_CHECKPOINT_METADATA"
-)
+_NAME = re.compile(rf"(0|[1-9][0-9]*)({re.escape(_UNFINISHED)})?")
+_ITEMS = ("state", "position")
 _KEPT = 2
 
 
 def since(step: int) -> str:
-    """What going back to `step` costs, for a message."""
+    """Says what going back to `step` costs, for a message."""
     return f"only the steps since {f'step {step}' if step else 'the start'} run again"
 
 
@@ -31,8 +32,8 @@ def writing_place(folder: Path, step: int) -> Path:
 
 
 def begin(folder: Path, step: int) -> None:
-    """An earlier attempt's files stay: they hold the same state, and may still be in use."""
-    for item in ("state", "position"):
+    """Creates the folders. An earlier attempt's files stay, since they may still be in use."""
+    for item in _ITEMS:
         (writing_place(folder, step) / item).mkdir(parents=True, exist_ok=True)
 
 
@@ -56,7 +57,7 @@ def _withdraw(folder: Path, step: int) -> Path:
 
 
 def _survey(folder: Path) -> tuple[list[int], list[Path]]:
-    """The steps of the whole checkpoints, newest first, and the half-written ones."""
+    """Returns the steps of the whole checkpoints, newest first, and the half-written ones."""
     steps, unfinished = [], []
     for name, is_folder in entries(folder) if folder.exists() else ():
         if not (is_folder and (match := _NAME.fullmatch(name))):
@@ -70,8 +71,8 @@ def _survey(folder: Path) -> tuple[list[int], list[Path]]:
 
 
 def _own_entries(checkpoint: Path) -> dict[str, bool]:
-    """Whether each is a folder. A user's files beside them are never removed."""
-    return {name: is_folder for name, is_folder in entries(checkpoint) if _OWN.fullmatch(name)}
+    """Maps each entry of ours to whether it is a folder. A user's files are never removed."""
+    return dict(entry for entry in entries(checkpoint) if entry[0] in (*_ITEMS, _COMMIT_FILE))
 
 
 def _remove(checkpoint: Path) -> None:
@@ -81,7 +82,7 @@ def _remove(checkpoint: Path) -> None:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Newest first."""
+    """Returns the steps that have a whole checkpoint, newest first."""
     return _survey(folder)[0]
 
 

@@ -1,4 +1,4 @@
-"""Asynchronous Orbax checkpoints of the state and the position in the data.
+"""Asynchronous Orbax checkpoints of the train state, whose step is also its place in the data.
 
 They use Orbax's handlers without its manager, at whose barriers a host that failed would leave
 the others waiting. Here all hosts learn of a failure, and can try again together.
@@ -9,11 +9,8 @@ import contextlib
 import errno
 import functools
 import json
-import logging
 import os
-import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -33,7 +30,8 @@ from unistream_jax.train import checkpoint_folder, hosts
 from unistream_jax.train.checkpoint_folder import since
 from unistream_jax.train.state import TrainState
 
-VERSION = 1
+VERSION = 2
+_READABLE_VERSIONS = (1, VERSION)  # Version 1 also held the next batch's index, which is the step.
 _DAMAGE_STATUSES = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "FAILED_PRECONDITION")
 _DAMAGE_TYPES = (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError)
 _CHANNEL = "checkpoints"
@@ -41,7 +39,7 @@ _CHANNEL = "checkpoints"
 
 @jax.jit
 def _checksum(state: TrainState) -> UInt32[Array, ""]:
-    """The sum of all values' bits, which no sharding changes. Orbax stores none of its own."""
+    """Sums all values' bits, which no sharding changes. Orbax stores no checksum of its own."""
     bits = (
         jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
         for x in jax.tree.leaves(state)
@@ -49,16 +47,15 @@ def _checksum(state: TrainState) -> UInt32[Array, ""]:
     return jnp.stack([x.sum(dtype=jnp.uint32) for x in bits]).sum()
 
 
-def restore_newest(folder: Path, abstract_state: TrainState) -> tuple[TrainState, int] | None:
-    """The newest sound state, sharded as `abstract_state` says, and the index of its next batch.
+def restore_newest(folder: Path, abstract_state: TrainState) -> TrainState | None:
+    """Returns the newest intact state, sharded as `abstract_state` says.
 
     Only files that are missing or corrupt make it pass over a checkpoint. Any other fault, such
     as an outage or a lack of memory, ends the job and changes nothing.
     """
-    _quiet_failed_requests()
     steps = hosts.on_leader(lambda: checkpoint_folder.recover(folder))
     damaged: dict[int, str] = {}
-    restored: tuple[TrainState, int, int | None] | None = None
+    restored: tuple[TrainState, int] | None = None
 
     def restore(path: Path) -> str | None:
         nonlocal restored
@@ -74,7 +71,7 @@ def restore_newest(folder: Path, abstract_state: TrainState) -> tuple[TrainState
 
     for step in steps:
         found = hosts.on_each(functools.partial(restore, folder / str(step)))
-        if not any(found) and restored and restored[2] not in (None, int(_checksum(restored[0]))):
+        if not any(found) and restored and restored[1] != int(_checksum(restored[0])):
             found = ["it does not match its checksum"]
         if not any(found):
             break
@@ -89,7 +86,7 @@ def restore_newest(folder: Path, abstract_state: TrainState) -> tuple[TrainState
             say(f"{aside}: cannot be restored ({cause}); {since(good)}")
 
     hosts.on_leader(set_aside)
-    return restored and restored[:2]
+    return restored[0] if restored else None
 
 
 def _is_damage(error: BaseException) -> bool:
@@ -102,17 +99,19 @@ def _cause(error: BaseException) -> str:
     return first_line(innermost)[:200]
 
 
-def _restore(path: Path, abstract_state: TrainState) -> tuple[TrainState, int, int | None]:
-    """The state, the index of its next batch, and its checksum if one was stored."""
-    position = json.loads((path / "position" / "metadata").read_bytes())
-    if position["version"] != VERSION:
-        raise UserError(
-            f"{path}: format version {position['version']}; this release reads {VERSION}"
-        )
-    (path / "state" / "_METADATA").stat()  # Without it, Orbax would blame the model.
+def _restore(path: Path, abstract_state: TrainState) -> tuple[TrainState, int]:
+    """Returns the state and its stored checksum."""
+    header = json.loads((path / "position" / "metadata").read_bytes())
+    if (version := header["version"]) not in _READABLE_VERSIONS:
+        raise UserError(f"{path}: format version {version}; this release reads up to {VERSION}")
+    folder, target = _state_folder(path), ocp.args.StandardRestore(abstract_state)
     with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
-        state = handler.restore(_state_folder(path), args=ocp.args.StandardRestore(abstract_state))
-    return state, position["next_batch"], position.get("checksum")
+        try:
+            return handler.restore(folder, args=target), header["checksum"]
+        except ValueError as error:
+            if not status_code(error):  # Orbax also blames the model when its metadata is lost.
+                handler.metadata(folder)
+            raise
 
 
 def _state_folder(path: Path) -> Any:
@@ -124,7 +123,6 @@ class Checkpoints:
     """Every host writes its own shards in the background. All must make the same calls."""
 
     def __init__(self, folder: Path, resumed_step: int) -> None:
-        _quiet_failed_requests()
         self._folder, self.newest_step = folder, resumed_step
         # Without the store of per-array metadata, in which each host would wait for the first.
         arrays = ocp.type_handlers.ArrayHandler(array_metadata_store=None)
@@ -141,18 +139,18 @@ class Checkpoints:
         waits = error is None or jax.process_count() == 1 or exit_message(error) is not None
         self._writer.shutdown(waits)
 
-    def save(self, state: TrainState, next_batch: int) -> None:
+    def save(self, state: TrainState) -> None:
         """Returns once the state has left the devices."""
-        self.wait(state, next_batch)
+        self.wait(state)
         if self.newest_step < int(state.step):
-            self._pending = self._start(state, next_batch)
+            self._pending = self._start(state)
 
-    def check(self, state: TrainState, next_batch: int) -> None:
-        """Like `wait`, but leaves alone a write that is still under way."""
+    def check(self, state: TrainState) -> None:
+        """Acts like `wait`, but leaves alone a write that is still under way."""
         if self._pending and hosts.on_all_hosts(self._pending.done()):
-            self.wait(state, next_batch)
+            self.wait(state)
 
-    def wait(self, state: TrainState, next_batch: int) -> None:
+    def wait(self, state: TrainState) -> None:
         """Ends the last write. If a transient fault spoiled it, `state` is saved in its place."""
         pending, self._pending = self._pending, None
         try:
@@ -160,17 +158,17 @@ class Checkpoints:
                 pending.result()
         except ConnectionError as error:
             say(f"{self._folder}: {error}; saving step {int(state.step)} now")
-            retried(lambda: self._start(state, next_batch).result(), self._folder)
+            retried(lambda: self._start(state).result(), self._folder)
 
-    def _start(self, state: TrainState, next_batch: int) -> Future[None]:
+    def _start(self, state: TrainState) -> Future[None]:
         copied = threading.Event()
-        position = {"version": VERSION, "next_batch": next_batch, "checksum": int(_checksum(state))}
-        writing = self._writer.submit(self._write, state, position, copied)
+        header = {"version": VERSION, "checksum": int(_checksum(state))}
+        writing = self._writer.submit(self._write, state, header, copied)
         writing.add_done_callback(lambda _: copied.set())
         copied.wait()
         return writing
 
-    def _write(self, state: TrainState, position: dict[str, int], copied: threading.Event) -> None:
+    def _write(self, state: TrainState, header: dict[str, int], copied: threading.Event) -> None:
         """Once it has set `copied`, the next step may overwrite `state`."""
         step = int(state.step)
         place = checkpoint_folder.writing_place(self._folder, step)
@@ -186,7 +184,7 @@ class Checkpoints:
         @_saving()
         def commit() -> None:
             self._handler.finalize(_state_folder(place))
-            (place / "position" / "metadata").write_text(json.dumps(position))
+            (place / "position" / "metadata").write_text(json.dumps(header))
             checkpoint_folder.commit(self._folder, step)
             with contextlib.suppress(OSError, TransientError):  # The next save prunes again.
                 checkpoint_folder.prune(self._folder)
@@ -209,26 +207,3 @@ def _saving() -> Iterator[None]:
         cause = next((text for text in known if text in str(error)), _cause(error))
         kind = ConnectionError if is_transient(error) else OSError
         raise kind(f"a checkpoint was not saved: {cause}") from None
-
-
-@functools.cache
-def _quiet_failed_requests() -> None:
-    """Keeps a failed save or restore to one message.
-
-    Orbax closes its event loop at the first failure. Each request that was under way then prints a
-    traceback: from TensorStore's callback, or from asyncio when the task is collected.
-    """
-    report = sys.unraisablehook
-
-    def report_others(event: Any) -> None:
-        code = getattr(event.object, "cr_code", None)
-        from_orbax = code is not None and "orbax" in code.co_filename
-        if not from_orbax and str(event.exc_value) != "Event loop is closed":
-            report(event)
-
-    sys.unraisablehook = report_others
-    warnings.filterwarnings("ignore", "coroutine '(_read_array|async_serialize).* never awaited")
-    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
-    logging.getLogger("absl").addFilter(
-        lambda record: record.levelno < logging.ERROR or "orbax" not in record.pathname
-    )

@@ -1,11 +1,15 @@
-"""What one device can do, by its maker's figures for dense bfloat16."""
+"""Accelerators: their makers' figures for dense bfloat16, and XLA's options for them."""
 
 import functools
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+_COMBINED_BYTES = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ def chip_of(device_kind: str) -> Chip | None:
 
 @functools.cache
 def peak_flops(device: jax.Device) -> float:
-    """For a device that is not listed, such as a CPU, the speed of a large matrix product."""
+    """Returns the peak FLOP/s. An unlisted device, such as a CPU, is timed on a large matmul."""
     if chip := chip_of(device.device_kind):
         return chip.teraflops * 1e12
     size, dtype = (1024, "float32") if device.platform == "cpu" else (8192, "bfloat16")
@@ -51,3 +55,30 @@ def peak_flops(device: jax.Device) -> float:
         jax.block_until_ready(matrix @ matrix)
         durations.append(time.perf_counter() - started)
     return 2 * size**3 / min(durations)
+
+
+def compiler_options(mesh: Mesh | AbstractMesh) -> dict[str, Any]:
+    """Returns options for one train step on GPUs. TPUs overlap collectives by default."""
+    device = mesh.abstract_mesh.abstract_device
+    if not device or device.platform != "gpu":
+        return {}
+    # cuBLAS suits products of this size, and spares compiling and tuning a kernel for each.
+    options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+    if mesh.size > 1:
+        options["xla_gpu_enable_latency_hiding_scheduler"] = True
+        # Combined, a layer's gradients would all wait for the last one, with nothing left to do.
+        threshold = _COMBINED_BYTES // mesh.shape["fsdp"]
+        options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = threshold
+        # A layer's collectives run during its neighbour.
+        for kind in ("all_gather", *["all_reduce"] * (mesh.shape["data"] > 1)):
+            options[f"xla_gpu_pipeline_{kind}"] = "COLLECTIVE_PIPELINING_MODE_ON"
+    return {name: value for name, value in options.items() if _is_known(name, value)}
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

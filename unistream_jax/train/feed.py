@@ -23,7 +23,7 @@ _PROCESS_BYTES = 3 << 29  # A worker's libraries, and its cache of clips or bloc
 
 
 def readers_for(folders: Iterable[Path]) -> int:
-    """The threads for data in these folders. More than one help only while they wait."""
+    """Returns the reader threads for these folders. Several help only while they wait."""
     return _REMOTE_READERS if any(map(is_remote, folders)) else 1
 
 
@@ -33,22 +33,34 @@ def _unchanged(batch: PyTree) -> PyTree:
 
 @dataclass(frozen=True)
 class Feed:
-    """This host's share of a stage's data. Batch `n` of `training` must depend on `n` alone."""
+    """This host's share of a stage's batches.
+
+    Attributes:
+        training: The batches. Batch `n` must depend on `n` alone, so that a run can resume.
+        validation: The batches that are scored at each validation.
+        previews: A function from parameters to named audio clips for TensorBoard.
+        readers: The number of threads, in this process or in each worker.
+        workers: The number of worker processes. With none, this process builds the batches.
+        shortest_step_seconds: The step time that the workers must be able to keep up with.
+        chunk_steps: How many consecutive batches a worker builds, as they share their reads.
+        shrink: Turns a batch into a smaller form in which it leaves its worker.
+        restore: The inverse of `shrink`.
+        report: A JSON description of how the data was packed.
+    """
 
     training: grain.MapDataset
     validation: Sequence[PyTree] = ()
-    previews: Callable[[PyTree], Mapping[str, Samples]] | None = None  # Parameters to audio.
-    readers: int = 1  # Threads, in this process or in each worker.
-    workers: int = 0  # Processes. With none, this process builds the batches.
-    shortest_step_seconds: float = 0.002  # The pace that the workers must be able to keep.
-    chunk_steps: int = 1  # A worker builds this many batches in a row, as they share their reads.
-    # A smaller form in which a batch leaves its worker, and the way back.
+    previews: Callable[[PyTree], Mapping[str, Samples]] | None = None
+    readers: int = 1
+    workers: int = 0
+    shortest_step_seconds: float = 0.002
+    chunk_steps: int = 1
     shrink: Callable[[PyTree], PyTree] = _unchanged
     restore: Callable[[PyTree], PyTree] = _unchanged
-    report: Mapping[str, object] | None = None  # On how the data was packed, as JSON.
+    report: Mapping[str, object] | None = None
 
     def workers_needed(self, batch_seconds: float, steps: int, cores: int | None = None) -> int:
-        """For batches that take this much CPU time each, as far as the cores allow."""
+        """Returns the workers for batches that take this much CPU time, as far as cores allow."""
         if batch_seconds * steps < _STARTING_SECONDS:
             return 0
         cores = cores or job_count(None)
@@ -57,7 +69,7 @@ class Feed:
         return min(math.ceil(batch_seconds / busy / self.shortest_step_seconds), spare)
 
     def workers_that_fit(self, wanted: int) -> int:
-        """So many as half of this host's memory holds."""
+        """Limits the workers to what half of this host's memory holds."""
         if not wanted:
             return 0
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -67,7 +79,7 @@ class Feed:
     def batches(
         self, start: int, stop: int, place: Callable[[PyTree], PyTree]
     ) -> Iterator[Iterator[PyTree]]:
-        """Batches `start` to `stop` in order, each put on the devices by `place`."""
+        """Yields batches `start` to `stop` in order, each put on the devices by `place`."""
         if not self.workers or start >= stop:
             options = grain.ReadOptions(self.readers, 4 * self.readers)
             batches = iter(self.training[start:stop].map(place).to_iter_dataset(options))
@@ -83,6 +95,6 @@ class Feed:
                 yield placed
 
     def _worker_bytes(self, step: int) -> int:
-        """Of the batches that one worker may have under way."""
+        """Returns the size of the batches that one worker may have under way."""
         size = sum(array.nbytes for array in jax.tree.leaves(self.shrink(self.training[step])))
         return size * (HELD_CHUNKS * self.chunk_steps + self.readers)

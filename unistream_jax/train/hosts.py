@@ -1,8 +1,12 @@
-"""Several processes as one job. With one process, every function here is the plain thing."""
+"""Joins a job's hosts, shares work among them, and ends them all when any of them fails."""
 
+import atexit
 import contextlib
 import itertools
 import json
+import os
+import signal
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,22 +14,36 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.distributed import global_state  # The key-value store has no public name.
+from jax._src import cloud_tpu_init  # Whether this machine has TPUs has no public name.
+from jax._src.distributed import global_state  # The store and the rank have no public name.
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
-from unistream_jax.errors import PeerLost, Preempted, TransientError, UserError, first_line
-from unistream_jax.faults import is_transient, status_code
+from unistream_jax.errors import (
+    PeerLost,
+    Preempted,
+    TransientError,
+    UserError,
+    exit_message,
+    exit_status,
+    first_line,
+)
+from unistream_jax.faults import is_transient, reportable, status_code
 
 # Other hosts raise the first of these that fits.
 _SHARED_ERRORS = (Preempted, TransientError, UserError, ConnectionError, OSError)
 _counters = defaultdict[str, Iterator[int]](itertools.count)
-leaving = threading.Event()
-"""Set when this host leaves the job, after which no thread waits for the others."""
+_leaving = threading.Event()  # Once it is set, no thread waits for the other hosts.
+_JOIN_SECONDS = 1800  # A new machine may have to start, and then pull the image.
+_SILENT_PEER_SECONDS = 60
+_GRACE_SECONDS, _ROLL_CALL_SECONDS = 5, 15
+_FAILURE = "unistream/failure"
+# The codes with which NCCL, Gloo and TPUs report a collective that the network broke.
+_COLLECTIVE_STATUSES = ("INTERNAL", "UNKNOWN", "CANCELLED")
 
 
-def client() -> Any:
-    """JAX's connection to the job's key-value store."""
+def _client() -> Any:
+    """Returns jAX's connection to the job's key-value store."""
     if global_state.client is None:
         raise UserError(
             f"this process is one of {jax.process_count()} hosts that have not been joined; "
@@ -35,7 +53,7 @@ def client() -> Any:
 
 
 def split_cpu(devices_in_all: int) -> None:
-    """It has no effect once JAX has started, or where the user has chosen a number."""
+    """Simulates CPU devices, unless JAX has started or the user has chosen a number."""
     if devices_in_all > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
         with contextlib.suppress(RuntimeError):
             own = max(1, devices_in_all // global_state.num_processes)
@@ -77,7 +95,7 @@ def _next_key(channel: str) -> str:
 
 
 def _share[T](key: str, work: Callable[[], T]) -> T:
-    store = client()
+    store = _client()
     try:
         result = work()
     except _SHARED_ERRORS as error:
@@ -97,16 +115,16 @@ def _receive(message: str) -> Any:
 
 
 def _wait_for(key: str) -> str:
-    while not leaving.is_set():  # In short waits, between which Python can handle a signal.
-        if (message := poll(key, 1000)) is not None:
+    while not _leaving.is_set():  # In short waits, between which Python can handle a signal.
+        if (message := _poll(key, 1000)) is not None:
             return message
     raise PeerLost("the job has ended")
 
 
-def poll(key: str, milliseconds: int) -> str | None:
-    """The value of `key`, or None if no host sets it in that time."""
+def _poll(key: str, milliseconds: int) -> str | None:
+    """Returns the value of `key`, or None if no host sets it in that time."""
     try:
-        return client().blocking_key_value_get(key, milliseconds)
+        return _client().blocking_key_value_get(key, milliseconds)
     except jax.errors.JaxRuntimeError as error:
         if status_code(error) != "DEADLINE_EXCEEDED":
             raise
@@ -120,12 +138,12 @@ def on_all_hosts(condition: bool) -> bool:
 
 
 def from_leader(tree: PyTree) -> PyTree:
-    """The leader's values of some small NumPy arrays, on all hosts."""
+    """Broadcasts the leader's values of some small NumPy arrays to all hosts."""
     return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
 
 
 def gather(tree: PyTree) -> PyTree:
-    """Sharded arrays as NumPy arrays on the leader, and None on the others. All must call it."""
+    """Returns NumPy arrays on the leader, and None on the other hosts. All must call it."""
     if jax.process_count() == 1:
         return jax.device_get(tree)
 
@@ -134,3 +152,86 @@ def gather(tree: PyTree) -> PyTree:
         return gathered if is_leader() else None
 
     return jax.tree.map(whole, tree)
+
+
+def has_tpus() -> bool:
+    """Tells from the PCI bus, without starting a back end or asking a server."""
+    return cloud_tpu_init.running_in_cloud_tpu_vm
+
+
+@contextlib.contextmanager
+def joined(**settings: Any) -> Iterator[None]:
+    """Makes this process one of a job's hosts. `settings` go to `jax.distributed.initialize`."""
+    try:
+        jax.distributed.initialize(
+            **settings,
+            initialization_timeout=_JOIN_SECONDS,
+            heartbeat_timeout_seconds=_SILENT_PEER_SECONDS,
+        )
+    except (jax.errors.JaxRuntimeError, OSError) as error:
+        raise PeerLost(f"the hosts did not join ({first_line(error)[:200]})") from None
+    except ValueError as error:  # JAX found no such cluster.
+        raise UserError(
+            f"the other hosts were not found ({first_line(error)}); name them with the "
+            "UNISTREAM_* variables, or set UNISTREAM_HOSTS=1"
+        ) from None
+    rank = global_state.process_id  # `jax.process_index` would start the back end.
+    watcher = threading.Thread(target=_watch, args=(rank,), daemon=True)
+    watcher.start()
+    try:
+        yield
+    except BaseException as error:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Dying now would strand the other hosts.
+        _leaving.set()
+        watcher.join()
+        raise _leave(rank, error) from None
+    _leaving.set()
+    watcher.join()
+
+
+def _leave(rank: int, error: BaseException) -> BaseException:
+    """Tells the other hosts, and returns what this one is to raise."""
+    failure = reportable(error)
+    summary = f"host {rank} failed ({first_line(error)[:300]})"
+    from_xla = isinstance(error, jax.errors.JaxRuntimeError)
+    if from_xla and status_code(error) in _COLLECTIVE_STATUSES and global_state.num_processes > 1:
+        failure = TransientError(summary)
+    said = exit_message(failure) or f"error: {summary}"
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host may have been first.
+        _client().key_value_set(_FAILURE, json.dumps([exit_status(failure), said]))
+    if not _all_answer():
+        if exit_message(error) is None:
+            cause = first_line(error)[-160:]
+            failure = PeerLost(f"host {rank} lost contact with another host ({cause})")
+        atexit.register(os._exit, exit_status(failure))  # JAX would wait for the dead host.
+    elif rank and exit_message(failure) and not isinstance(failure, TransientError):
+        return SystemExit(exit_status(failure))  # The leader says it once.
+    return failure
+
+
+def _all_answer() -> bool:
+    """Every host that is alive answers: from `_leave`, or else from `_watch`."""
+    try:
+        _client().wait_at_barrier("unistream/roll-call", 1000 * _ROLL_CALL_SECONDS)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _watch(rank: int) -> None:
+    """Ends this process once another host has failed, even from inside a collective."""
+    notice = None
+    while notice is None and not _leaving.is_set():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # JAX itself minds a lost leader.
+            notice = _poll(_FAILURE, 100)
+        _leaving.wait(1)
+    if notice is None or _leaving.wait(_GRACE_SECONDS):  # It may fail in the same way.
+        return
+    status, message = json.loads(notice)
+    if rank == 0 or status == exit_status(TransientError()):
+        print(message, file=sys.stderr, flush=True)
+    try:
+        if _all_answer():
+            _client().shutdown()  # Together, or the first host's exit would abort the others.
+    finally:
+        os._exit(status)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from unistream_jax.errors import Preempted, TransientError, UserError, first_line
@@ -17,25 +19,28 @@ from unistream_jax.train.allocator import release_free_memory
 from unistream_jax.train.checkpoint_folder import since
 from unistream_jax.train.checkpoints import Checkpoints, restore_newest
 from unistream_jax.train.feed import Feed
-from unistream_jax.train.optimizer import learning_rate_schedule
-from unistream_jax.train.preemption import StopVote, on_sigterm
-from unistream_jax.train.profiler import Profiler
+from unistream_jax.train.preemption import on_sigterm
+from unistream_jax.train.profiler import Profiler, Throughput
 from unistream_jax.train.state import TrainState
+from unistream_jax.train.step import learning_rate_schedule
 from unistream_jax.train.summaries import Summaries
-from unistream_jax.train.throughput import Throughput
 from unistream_jax.train.trainer import Trainer
 
 
 def train(trainer: Trainer, feed: Feed, folder: Path) -> TrainState:
-    """Trains to the last step, from the newest checkpoint in `folder` if there is one."""
+    """Trains to the last step, from the newest checkpoint in `folder` if there is one.
+
+    Raises:
+        Preempted: SIGTERM reached one of the hosts, and the state has been saved.
+    """
     saved = folder / "checkpoints"
-    state, next_batch = restore_newest(saved, trainer.abstract_state) or (trainer.init_state(), 0)
+    state = restore_newest(saved, trainer.abstract_state) or trainer.init_state()
     if resumed := int(state.step):
         say(f"{folder.name}: resuming after step {resumed}")
-    stop, checkpoints = StopVote(trainer.mesh), Checkpoints(saved, resumed)
+    stop, checkpoints = _StopVote(trainer.mesh), Checkpoints(saved, resumed)
     try:
         with on_sigterm(stop.ask), checkpoints:
-            state = _Loop(trainer, feed, folder, stop, checkpoints).run(state, next_batch)
+            state = _Loop(trainer, feed, folder, stop, checkpoints).run(state)
     except OSError as error:
         if is_transient(error):
             raise TransientError(f"{folder}: training stopped ({error})") from None
@@ -50,25 +55,57 @@ def train(trainer: Trainer, feed: Feed, folder: Path) -> TrainState:
     return state
 
 
+class _StopVote:
+    """Lets all hosts stop after the same step, when any one of them was asked to.
+
+    JAX's `reached_preemption_sync_point` ignores a single host. It also needs JAX's own SIGTERM
+    handler, under which a job could not stop at once outside a training loop.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.asked = False
+        self._ballots = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._any = jax.jit(jnp.any, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+    def ask(self) -> None:
+        self.asked = True
+
+    def cast(self) -> jax.Array | None:
+        """Starts the vote. Call it before a step is dispatched, so that it is counted first."""
+        if jax.process_count() == 1:
+            return None
+        own = np.full(len(self._ballots.addressable_devices), self.asked)
+        return self._any(jax.make_array_from_process_local_data(self._ballots, own))
+
+    def carried(self, vote: jax.Array | None, step_before: PyTree) -> bool:
+        """Returns the result. Call it after the step is dispatched, to keep the devices busy.
+
+        Without the wait, the host would run many steps ahead, and a stop would come too late.
+        """
+        jax.block_until_ready(step_before)
+        return self.asked if vote is None else bool(vote)
+
+
 @dataclass(frozen=True)
 class _Loop:
     trainer: Trainer
     feed: Feed
     folder: Path
-    stop: StopVote
+    stop: _StopVote
     checkpoints: Checkpoints
 
-    def run(self, state: TrainState, next_batch: int) -> TrainState:
+    def run(self, state: TrainState) -> TrainState:
         trainer, config, resumed = self.trainer, self.trainer.config, int(state.step)
         with contextlib.ExitStack() as stack:
             summaries = Summaries(self.folder, resumed) if hosts.is_leader() else None
             if summaries:
                 stack.callback(summaries.close)
-            end = next_batch + config.last_step - resumed
-            batches = stack.enter_context(self.feed.batches(next_batch, end, trainer.place))
+            batches = stack.enter_context(
+                self.feed.batches(resumed, config.last_step, trainer.place)
+            )
             profiler = Profiler(self.folder, resumed, config.profile_steps)
             stack.callback(profiler.close)
-            show = stack.enter_context(progress_bar(self.folder.name, config.last_step))
+            show = stack.enter_context(progress_bar(self.folder.name, config.last_step, "steps"))
 
             recent: list[PyTree] = []  # Metrics stay on the devices until they are logged.
             throughput, note = Throughput(trainer.mesh.size), "compiling"
@@ -79,7 +116,7 @@ class _Loop:
                     state, metrics = trainer.step(state, batch)
                 stops = self.stop.carried(vote, recent[-1:])
                 recent.append(metrics)
-                last, position = step == config.last_step, next_batch + step - resumed
+                last = step == config.last_step
                 validates = last or step % config.validate_every == 0
                 saves = last or step % config.checkpoint_every == 0
                 logs = validates or saves or step == 1 or step % config.log_every == 0
@@ -91,11 +128,11 @@ class _Loop:
                     if summaries:
                         summaries.upload()
                     release_free_memory()  # On a CPU, malloc still holds the step's buffers.
-                    self.checkpoints.save(state, position)
+                    self.checkpoints.save(state)
                 elif logs:
-                    self.checkpoints.check(state, position)
+                    self.checkpoints.check(state)
                 if last or stops:
-                    self.checkpoints.wait(state, position)
+                    self.checkpoints.wait(state)
                     break
                 if logs:
                     recent = []
@@ -146,12 +183,12 @@ def _note(values: Mapping[str, float]) -> str:
     if "mfu" in values:
         parts.append(f"{values['mfu']:.0%} MFU")
     if values["skipped"]:
-        parts.append(f"{values['skipped']:.0f} skipped")
+        parts.append(f"{values['skipped']:.0f} steps skipped")
     return ", ".join(parts)
 
 
 def _averaged(recent: Sequence[Mapping[str, np.ndarray]]) -> dict[str, float]:
-    """Means over the steps that were not skipped."""
+    """Returns means over the steps that were not skipped."""
     taken = [metrics for metrics in recent if not metrics["skipped_in_a_row"]] or recent
     values = {name: float(np.mean([metrics[name] for metrics in taken])) for name in taken[0]}
     del values["skipped_in_a_row"]

@@ -20,10 +20,15 @@ from unistream_jax.train.state import Learner
 
 @dataclass(frozen=True)
 class Lora:
-    """A kernel `W` acts as `W + scale * A @ B`. Rank 0 trains every weight instead."""
+    """The settings of LoRA, under which a kernel `W` acts as `W + scale * A @ B`.
+
+    Attributes:
+        rank: The rank of `A @ B`. Rank 0 trains every weight instead.
+        scale: The factor that is often written as alpha / rank.
+    """
 
     rank: int = 0
-    scale: float = 2.0  # What is often written as alpha / rank.
+    scale: float = 2.0
 
     def __post_init__(self) -> None:
         require_range(self, 0, 4096, "rank")
@@ -89,7 +94,7 @@ class Adaptation:
         return self.base.objective(unflatten_dict(flat, sep="/"), others, batch, key)
 
     def merged(self, params: PyTree, defer: Callable[..., Any] | None = None) -> PyTree:
-        """Plain fp32 parameters, in which the corrections are too small to round away.
+        """Returns plain fp32 parameters, in which the corrections are too small to round away.
 
         With `defer(shape, dtype, compute)`, that stands in for each array until it is needed.
         """

@@ -37,7 +37,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def dump(value: Any, path: Path) -> None:
-    """The file holds the arrays, then their places and the pickle, then where those start."""
+    """Writes the arrays, then their offsets and the pickle, and last where those start."""
     spans, pickled = [], io.BytesIO()
     with path.open("wb") as file:
 
@@ -55,7 +55,7 @@ def dump(value: Any, path: Path) -> None:
 
 
 def load(path: Path) -> Any:
-    """Large arrays are read-only, and outlast the file's name."""
+    """Reads a dump. Large arrays are read-only, and stay valid when the file is removed."""
     with path.open("rb") as file:
         view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     (start,) = _OFFSET.unpack(view[-_OFFSET.size :])

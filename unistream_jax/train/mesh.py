@@ -33,7 +33,7 @@ RULES: tuple[tuple[str, tuple[tuple[str, ...], ...]], ...] = (
 
 
 def mesh_shape(config: Parallelism, devices: int, fast_devices: int = 0) -> dict[str, int]:
-    """`fast_devices` share a fast interconnect. By default, all do."""
+    """Returns each axis's size. `fast_devices` share a fast interconnect; by default, all do."""
     if isinstance(fsdp := config.fsdp, str):
         among = fast_devices if fsdp == "auto" and fast_devices else devices
         fsdp = 1 if config.pmap else max(1, among // config.tensor)
@@ -48,12 +48,12 @@ def mesh_shape(config: Parallelism, devices: int, fast_devices: int = 0) -> dict
 
 
 def abstract_mesh(shape: Mapping[str, int], device: AbstractDevice | None = None) -> AbstractMesh:
-    """A step can be traced on it, with the kernels that `device` would choose."""
+    """Returns a mesh for tracing a step, with the kernels that `device` would choose."""
     return AbstractMesh(tuple(shape.values()), AXES, _AXIS_TYPES, abstract_device=device)
 
 
 def make_mesh(config: Parallelism, devices: Devices = None) -> Any:
-    """A number of devices gives an abstract mesh. By default, it has all of the job's devices."""
+    """Returns a mesh of all of the job's devices by default. A number gives an abstract one."""
     if isinstance(devices, AbstractMesh):
         return devices
     if isinstance(devices, int):
@@ -75,7 +75,7 @@ def make_mesh(config: Parallelism, devices: Devices = None) -> Any:
 
 
 def rows_unit(shape: Mapping[str, int], accumulation: int) -> int:
-    """A batch's rows must be a multiple of this."""
+    """Returns the number that a batch size must be a multiple of."""
     return shape["data"] * shape["fsdp"] * accumulation
 
 
@@ -94,13 +94,13 @@ def row_share(mesh: Mesh) -> Share:
 
 
 def device_bytes(tree: PyTree) -> int:
-    """What one device holds of some sharded arrays."""
+    """Returns the bytes that one device holds of some sharded arrays."""
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def tree_shardings(tree: PyTree, mesh: Mesh, over: Sequence[str] = AXES) -> PyTree:
-    """For parameters or optimiser state. A dimension that its axis does not divide stays whole."""
+    """Applies `RULES` to a tree. A dimension that its axis does not divide stays whole."""
 
     def sharding(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
@@ -121,7 +121,7 @@ def tree_shardings(tree: PyTree, mesh: Mesh, over: Sequence[str] = AXES) -> PyTr
 
 
 def split_axes(array: jax.ShapeDtypeStruct) -> list[tuple[str, ...]]:
-    """For each dimension, the mesh axes with several devices that split it."""
+    """Returns, for each dimension, the mesh axes with several devices that split it."""
     sizes = array.sharding.mesh.shape
     each = ((x,) if isinstance(x, str) else x or () for x in array.sharding.spec)
     return [tuple(axis for axis in axes if sizes[axis] > 1) for axes in each]

@@ -19,21 +19,32 @@ Objective = Callable[[PyTree, PyTree, PyTree, PRNGKeyArray], dict[str, Term]]
 
 @dataclass(frozen=True)
 class Learner:
-    """A model and its losses, as far as the trainer knows them."""
+    """A model and its losses, as far as the trainer knows them.
+
+    Attributes:
+        init: A function from a PRNG key to fresh parameters.
+        objective: A function from `(params, constants, batch, key)` to named loss terms.
+        loss_weights: The loss is the weighted sum of the terms' means. A term has weight 1 unless
+            it is named here, and weight 0 only logs it.
+        warm_start: Parameters that replace all or part of `init`'s result.
+        constants: Arrays with no gradient and no place in a checkpoint, such as teachers.
+        frozen: Tells from a name, such as "backbone/norm/scale", that a parameter does not train.
+        work: Measures a batch, for the throughput metrics.
+        couples_rows: Whether a row's loss depends on other rows, so that a batch cannot be split.
+    """
 
     init: Callable[[PRNGKeyArray], PyTree]
-    objective: Objective  # (params, constants, batch, key) -> named terms
-    # The loss is the sum of the terms' means. A term has weight 1 unless named; 0 only logs it.
+    objective: Objective
     loss_weights: Mapping[str, float] = field(default_factory=dict)
-    warm_start: PyTree = field(default_factory=dict)  # Replaces all or part of `init`'s result.
-    constants: PyTree = field(default_factory=dict)  # Teachers: no gradient, no checkpoint.
-    frozen: Callable[[str], bool] = lambda name: False  # By name, such as "backbone/norm/scale".
-    work: Callable[[PyTree], Work] | None = None  # Of a batch, for the log's speed figures.
-    couples_rows: bool = False  # A row's loss depends on other rows, so a batch cannot be split.
+    warm_start: PyTree = field(default_factory=dict)
+    constants: PyTree = field(default_factory=dict)
+    frozen: Callable[[str], bool] = lambda name: False
+    work: Callable[[PyTree], Work] | None = None
+    couples_rows: bool = False
 
 
 class TrainState(NamedTuple):
-    """Parameters are flat, by name. Frozen ones have neither gradient nor optimiser state."""
+    """What a checkpoint holds. Parameters are flat, and frozen ones have no optimizer state."""
 
     step: Int[Array, ""]
     trainable: dict[str, Array]
@@ -48,9 +59,9 @@ class TrainState(NamedTuple):
 
 
 def sides(trainable: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The model's parameters, and the discriminators'."""
-    theirs = {name: x for name, x in trainable.items() if name.startswith("discriminators/")}
-    return {name: x for name, x in trainable.items() if name not in theirs}, theirs
+    """Splits a GAN's parameters into the generator's and the discriminators'."""
+    discriminators = {n: x for n, x in trainable.items() if n.startswith("discriminators/")}
+    return {n: x for n, x in trainable.items() if n not in discriminators}, discriminators
 
 
 def initial_state(

@@ -1,4 +1,4 @@
-"""The train step, as a pure function. `jit` and `pmap` both run this one."""
+"""The optimizer, and the train step as a pure function that `jit` and `pmap` both run."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,11 +10,52 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from unistream_jax.errors import UserError
 from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term
+from unistream_jax.train.config import Training
 from unistream_jax.train.state import Learner, TrainState, sides
 
 Flat = dict[str, Array]
-Terms = Callable[[Flat, PyTree], tuple[dict[str, Term], PyTree]]  # Also gives anything else.
+Terms = Callable[[Flat, PyTree], tuple[dict[str, Term], PyTree]]  # With auxiliary outputs.
 _CHECKED = ("loss", "gradient_norm")
+
+
+def learning_rate_schedule(config: Training) -> optax.Schedule:
+    warmup = max(1, round(config.warmup_share * config.steps))
+    peak, steps = config.learning_rate, max(config.steps - warmup, 1)
+    decays = {
+        "cosine": optax.cosine_decay_schedule(peak, steps, config.final_share),
+        "linear": optax.linear_schedule(peak, config.final_share * peak, steps),
+        "exponential": optax.exponential_decay(peak, steps, config.final_share),
+    }
+    rise = optax.linear_schedule(peak / warmup, peak, warmup)
+    return optax.join_schedules([rise, decays[config.decay]], [warmup])
+
+
+def _decays(params: dict[str, Array]) -> dict[str, bool]:
+    return {name: not name.endswith(("bias", "scale")) for name in params}
+
+
+def _matrices(params: dict[str, Array]) -> dict[str, optax.contrib.MuonDimensionNumbers | None]:
+    """Muon takes the linear layers, stacked or not; Adam takes tables, norms and biases."""
+    last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+    return {name: last_two if name.endswith("/kernel") else None for name in params}
+
+
+def make_optimizer(config: Training) -> optax.GradientTransformation:
+    schedule, (b1, b2) = learning_rate_schedule(config), config.betas
+    if config.optimizer == "adamw":
+        update = optax.adamw(schedule, b1, b2, weight_decay=config.weight_decay, mask=_decays)
+    else:
+        update = optax.contrib.muon(
+            schedule,
+            beta=b1,
+            weight_decay=config.weight_decay,
+            adam_b1=b1,
+            adam_b2=b2,
+            muon_weight_dimension_numbers=_matrices,
+            consistent_rms=0.2,  # So that one learning rate suits both parts.
+        )
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    return optax.chain(clip, update)
 
 
 def weighted_loss(terms: Mapping[str, Term], weights: Mapping[str, float]) -> Float[Array, ""]:
@@ -41,48 +82,50 @@ def train_step(
     accumulation: int = 1,
     axis_name: str | None = None,
 ) -> tuple[TrainState, dict[str, PyTree]]:
-    """One update, or a GAN's two. A non-finite step changes nothing but the counters."""
+    """Makes one update, or a GAN's two. A non-finite step changes nothing but the counters."""
     key, objective = jax.random.fold_in(key, state.step), learner.objective
 
     def params(changed: Flat) -> PyTree:
         return state._replace(trainable=state.trainable | changed).params
 
     def update(
-        terms: Terms, loss_weights: Mapping[str, float], own: Flat, moments: optax.OptState
+        terms: Terms, loss_weights: Mapping[str, float], weights: Flat, moments: optax.OptState
     ) -> tuple[Flat, optax.OptState, dict[str, PyTree], PyTree]:
         with jax.named_scope("gradients"):
-            gradients, (metrics, rest) = _gradients(
-                terms, loss_weights, own, batch, accumulation, axis_name
+            gradients, (metrics, aux) = _gradients(
+                terms, loss_weights, weights, batch, accumulation, axis_name
             )
         with jax.named_scope("optimizer"):
-            changes, moments = optimizer.update(gradients, moments, own)
+            updates, moments = optimizer.update(gradients, moments, weights)
             metrics["gradient_norm"] = optax.tree.norm(gradients)
-            return optax.apply_updates(own, changes), moments, metrics, rest
+            return optax.apply_updates(weights, updates), moments, metrics, aux
 
-    def plain_terms(own: Flat, part: PyTree) -> tuple[dict[str, Term], None]:
-        return objective(params(own), constants, part, key), None
+    def plain_terms(weights: Flat, part: PyTree) -> tuple[dict[str, Term], None]:
+        return objective(params(weights), constants, part, key), None
 
-    def gan_terms(own: Flat, part: PyTree) -> tuple[dict[str, Term], PyTree]:
-        """The discriminators step in the middle of the generator's forward pass."""
+    def gan_terms(generator_params: Flat, part: PyTree) -> tuple[dict[str, Term], PyTree]:
+        """Updates the discriminators in the middle of the generator's forward pass."""
         assert isinstance(objective, Gan)
-        made = objective.generate(params(own), part)
-        fixed = jax.lax.stop_gradient(made)
-        theirs, moments, metrics, _ = update(
-            lambda theirs, part: (objective.discriminator_terms(params(theirs), part, fixed), None),
+        fake = objective.generate(params(generator_params), part)
+        detached = jax.lax.stop_gradient(fake)
+        discriminator_params, moments, metrics, _ = update(
+            lambda x, part: (objective.discriminator_terms(params(x), part, detached), None),
             {},
             sides(state.trainable)[1],
             state.optimizer[1],
         )
-        terms = objective.generator_terms(params(own | theirs), part, made, key)
-        return terms, (theirs, moments, metrics, fixed)
+        both = params(generator_params | discriminator_params)
+        terms = objective.generator_terms(both, part, fake, key)
+        return terms, (discriminator_params, moments, metrics, detached)
 
     if isinstance(objective, Gan):
-        own, moments, metrics, (theirs, their_moments, judged, made) = update(
+        generator_params, moments, metrics, aux = update(
             gan_terms, learner.loss_weights, sides(state.trainable)[0], state.optimizer[0]
         )
-        changed, moments = own | theirs, (moments, their_moments)
-        changed |= objective.upkeep(params(changed), made, key)
-        metrics |= {f"discriminators/{name}": judged[name] for name in _CHECKED}
+        discriminator_params, discriminator_moments, discriminator_metrics, fake = aux
+        changed, moments = generator_params | discriminator_params, (moments, discriminator_moments)
+        changed |= objective.upkeep(params(changed), fake, key)
+        metrics |= {f"discriminators/{name}": discriminator_metrics[name] for name in _CHECKED}
     else:
         changed, moments, metrics, _ = update(
             plain_terms, learner.loss_weights, state.trainable, state.optimizer
@@ -119,24 +162,24 @@ def _gradients(
     accumulation: int,
     axis_name: str | None,
 ) -> tuple[Flat, tuple[dict[str, PyTree], PyTree]]:
-    """Of the whole batch's loss, however the batch is split. Also the terms' means."""
+    """Returns the whole batch's gradients and the terms' means, however the batch is split."""
     counts = None
     if accumulation > 1:
         # Counts depend on masks alone, so the compiler drops the rest of this pass.
         counts = {name: term.weight for name, term in objective(params, batch)[0].items()}
 
     def loss_share(params: Flat, part: PyTree) -> tuple[Array, PyTree]:
-        terms, rest = objective(params, part)
+        terms, aux = objective(params, part)
         require_known_terms(loss_weights, terms)
         weights = _over_devices(counts or {n: term.weight for n, term in terms.items()}, axis_name)
         terms = {name: Term(term.total, weights[name]) for name, term in terms.items()}
         loss = weighted_loss(terms, loss_weights)
-        return loss, ({"loss": loss} | {name: term.mean for name, term in terms.items()}, rest)
+        return loss, ({"loss": loss} | {name: term.mean for name, term in terms.items()}, aux)
 
     gradient_share = jax.grad(loss_share, has_aux=True)
     if accumulation == 1:
-        gradients, (metrics, rest) = gradient_share(params, batch)
-        return _over_devices(gradients, axis_name), (_over_devices(metrics, axis_name), rest)
+        gradients, (metrics, aux) = gradient_share(params, batch)
+        return _over_devices(gradients, axis_name), (_over_devices(metrics, axis_name), aux)
 
     def add_part(total: PyTree, part: PyTree) -> tuple[PyTree, PyTree]:
         gradients, metrics = gradient_share(params, part)

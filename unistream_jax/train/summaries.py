@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and TensorBoard events."""
+"""Writes a stage's `metrics.jsonl` and TensorBoard events."""
 
 import contextlib
 import io
@@ -26,7 +26,7 @@ _UPLOAD_SECONDS = 60
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
-    """A stage's log, without the lines that a crash has cut short or zeroed."""
+    """Returns a stage's log, without the lines that a crash has cut short or zeroed."""
     logged = []
     for line in (folder / METRICS).read_bytes().replace(b"\0", b"\n").splitlines():
         with contextlib.suppress(ValueError):
@@ -37,7 +37,7 @@ def read_metrics(folder: Path) -> list[dict[str, float]]:
 
 
 class Summaries:
-    """Forgets what was logged after `resumed_step`, since those steps run again."""
+    """Writes the logs, and drops those of the steps after `resumed_step`, which run again."""
 
     def __init__(self, folder: Path, resumed_step: int) -> None:
         # A bucket's files cannot be appended to, so they are written here and copied now and then.

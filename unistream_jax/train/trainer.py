@@ -19,8 +19,7 @@ from unistream_jax.layers.sharding import keeping_gathered
 from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term
 from unistream_jax.train.allocator import release_free_memory
-from unistream_jax.train.chips import chip_of
-from unistream_jax.train.compiler_options import compiler_options
+from unistream_jax.train.chips import chip_of, compiler_options
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.train.mesh import (
     AXES,
@@ -33,9 +32,8 @@ from unistream_jax.train.mesh import (
     row_share,
     tree_shardings,
 )
-from unistream_jax.train.optimizer import make_optimizer
 from unistream_jax.train.state import Learner, TrainState, initial_state
-from unistream_jax.train.step import train_step, weighted_loss
+from unistream_jax.train.step import make_optimizer, train_step, weighted_loss
 
 _WEIGHTS_SHARE = 0.5  # Of a device's memory. The rest is for gradients and activations.
 _UNKNOWN_GIGABYTES = 16  # All hosts must decide alike, so none asks its own device.
@@ -66,7 +64,13 @@ def _by_device(devices: int, rows: Array) -> np.ndarray | _Empty:
 class Trainer:
     """The compiled steps of one learner. `step` donates the state that it is given.
 
-    With a number or an abstract mesh for `devices`, the step can be traced, but not run.
+    Args:
+        learner: The model and its losses.
+        config: The optimizer, schedule and precision.
+        parallelism: How the devices are divided.
+        seed: The seed of the initial weights and of every step's key.
+        devices: The devices, by default all of the job's. With a number or an abstract mesh, the
+            step can be traced, but not run.
     """
 
     def __init__(
@@ -86,7 +90,7 @@ class Trainer:
         if whole and (self._pmap or config.accumulation > 1):
             raise UserError(
                 "this stage's step needs its whole batch at once, so it takes neither "
-                "accumulation nor pmap; use fewer rows or more devices"
+                "accumulation nor pmap; use a smaller batch or more devices"
             )
         self._rows = NamedSharding(self.mesh, ROWS)
         init_key, step_key, self._validation_key = jax.random.split(jax.random.key(seed), 3)
@@ -188,7 +192,7 @@ class Trainer:
         return self._init(_load(weights, self._abstract(weights)))
 
     def place(self, batch: PyTree) -> PyTree:
-        """This host's rows as a part of the whole batch, on the devices."""
+        """Puts this host's rows on the devices, as its part of the global batch."""
 
         def place(rows: Any) -> jax.Array:
             if isinstance(rows, jax.Array):
@@ -202,13 +206,14 @@ class Trainer:
         return jax.tree.map(place, batch)
 
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Array]]:
+        """Runs one update, and returns the new state and its metrics. It donates `state`."""
         batch = self.place(batch)
         if self._pmap:
             batch = jax.tree.map(functools.partial(_by_device, self.mesh.size), batch)
         return self._step(state, self._constants, batch)
 
     def trace(self, batch: PyTree) -> jax.stages.Traced:
-        """The step for a whole batch of these shapes, ready to lower. Nothing is allocated."""
+        """Traces the step for a global batch of these shapes. Nothing is allocated."""
 
         def describe(rows: Any) -> jax.ShapeDtypeStruct:
             check_rows(rows.shape[0], self.mesh.shape, self.config.accumulation)
@@ -218,7 +223,7 @@ class Trainer:
         return self._step.trace(self.abstract_state, self.abstract_constants, described)
 
     def validate(self, state: TrainState, batches: Sequence[PyTree]) -> dict[str, float]:
-        """Each term's mean over all batches, with the same noise every time."""
+        """Returns each term's mean over all batches, with the same noise every time."""
         params, key = state.params, self._validation_key
         results = [self._terms(params, self._constants, self.place(b), key) for b in batches]
         terms: dict[str, Term] = jax.tree.map(lambda *parts: np.sum(parts), *results)
@@ -227,7 +232,7 @@ class Trainer:
 
 
 def _load(tree: PyTree, abstract: PyTree, shared: bool = False) -> PyTree:
-    """One array at a time, so that the host never holds a whole model.
+    """Places one array at a time, so that the host never holds a whole model.
 
     With `shared`, leaves of one `origin` become one array, as a teacher and LoRA's base may be.
     """

@@ -27,7 +27,7 @@ from jaxtyping import PyTree
 
 from unistream_jax.errors import UserError, first_line
 from unistream_jax.faults import reportable
-from unistream_jax.threads import threaded
+from unistream_jax.threads import environment, threaded
 from unistream_jax.train import mapped_pickle
 
 HELD_CHUNKS = 6  # For each worker: being written, in Grain's buffers, and in use.
@@ -138,17 +138,13 @@ def _as_workers_start() -> Iterator[None]:
     needs its batches until it has saved. With `__main__` hidden, a script does not run again.
     """
     resource_tracker.ensure_running()  # Starting it later would unblock the signals.
-    before = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-    os.environ.update(_ENVIRONMENT)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
     try:
-        yield
+        with environment(_ENVIRONMENT):
+            yield
     finally:
         sys.modules["__main__"] = main
-        for name in _ENVIRONMENT:
-            del os.environ[name]
-        os.environ.update(before)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
@@ -187,7 +183,7 @@ def built_by_workers(
     readers: int,
     worker_bytes: int,
 ) -> Iterator[Iterator[PyTree]]:
-    """`batches[step]` for each of the steps, in order. Each worker has `readers` threads."""
+    """Yields `batches[step]` for each step, in order. Each worker has `readers` threads."""
     folder, streams = _new_folder(count * worker_bytes), list[grain.DatasetIterator[Path]]()
     workers = [_Worker(folder, n, count, steps, chunk_steps, readers) for n in range(count)]
     workers = [worker for worker in workers if worker.chunks]
