@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from unistream_jax.audio.files import audio_writer, decode_flac, encode_flac, read_audio
 from unistream_jax.audio.loudness import normalize_loudness, rms
-from unistream_jax.audio.resample import Resampler, resample, to_mono
+from unistream_jax.audio.resample import Resampler, resample
 from unistream_jax.audio.timebase import frames_until
 from unistream_jax.errors import UserError
 
@@ -84,11 +84,11 @@ def test_resampling_does_not_depend_on_chunks(cuts, rate):
 
 
 def test_integer_samples_are_scaled_and_transposed_audio_is_refused():
-    assert to_mono(np.array([[16384, 0]], np.int16)).tolist() == [0.25]
+    assert resample(np.array([[16384, 0]], np.int16), 24000).tolist() == [0.25]
     with pytest.raises(UserError, match="time, channels"):
-        to_mono(np.zeros((2, 16000)))
+        resample(np.zeros((2, 16000)), 24000)
     with pytest.raises(UserError, match="reach 16384"):
-        to_mono(np.array([16384.0]))
+        resample(np.array([16384.0]), 24000)
 
 
 def test_loudness():

@@ -7,7 +7,7 @@ import soundfile
 from tests.audio.media import voice
 from unistream_jax.audio.files import read_audio
 from unistream_jax.audio.loudness import AutomaticGain, audible, rms
-from unistream_jax.audio.resample import Resampler, resample, to_mono
+from unistream_jax.audio.resample import Resampler, resample
 from unistream_jax.errors import UserError
 
 RATE = 16000
@@ -36,7 +36,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_arrays_files_and_any_chunks_agree(tmp_path, name):
     samples, expected = CASES[name]
-    np.testing.assert_allclose(to_mono(samples, RATE), expected, atol=1e-4)
+    np.testing.assert_allclose(resample(samples, RATE, RATE), expected, atol=1e-4)
     whole, rng = resample(samples, RATE), np.random.default_rng(0)
     subtype = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT"}[samples.dtype.name]
     soundfile.write(tmp_path / "a.wav", samples, RATE, subtype)
@@ -50,8 +50,8 @@ def test_arrays_files_and_any_chunks_agree(tmp_path, name):
 
 def test_polarity_and_width_may_change_in_a_stream():
     stereo = np.concatenate([np.stack([X, X], 1), *[np.stack([X, -X], 1)] * 3])
-    np.testing.assert_allclose(to_mono(stereo, RATE)[-len(X) :], X, atol=1e-6)
-    wide = to_mono((np.concatenate([HISS / 2, X]) * 2**23).astype(np.int32), RATE)
+    np.testing.assert_allclose(resample(stereo, RATE, RATE)[-len(X) :], X, atol=1e-6)
+    wide = resample((np.concatenate([HISS / 2, X]) * 2**23).astype(np.int32), RATE, RATE)
     np.testing.assert_allclose(wide[-RATE:], X[-RATE:], atol=1e-6)
     assert np.abs(wide).max() <= 1
 

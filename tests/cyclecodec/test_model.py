@@ -9,17 +9,17 @@ from flax.traverse_util import flatten_dict
 
 from tests.cyclecodec import toys
 from tests.toys import random_weights
+from unistream_jax.cyclecodec.batches import SpeakerCrops
 from unistream_jax.cyclecodec.model import CycleCodec
-from unistream_jax.cyclecodec.objective import CYCLE_WEIGHTS, CodecObjective
+from unistream_jax.cyclecodec.objective import CodecObjective
+from unistream_jax.cyclecodec.paper import CYCLE_WEIGHTS
 from unistream_jax.cyclecodec.presets import PRESETS
-from unistream_jax.cyclecodec.stages import codec_learner
-from unistream_jax.data.speaker_crops import SpeakerCrops
 from unistream_jax.errors import UserError
 from unistream_jax.layers.discriminators import MelDiscriminator, WaveformDiscriminators
-from unistream_jax.losses.gan import GanLosses
+from unistream_jax.losses.adversarial import GanLosses
 from unistream_jax.train.config import Parallelism, gan_training
 from unistream_jax.train.trainer import Trainer
-from unistream_jax.weights.model_folder import ModelConfig
+from unistream_jax.weights.model_folder import ModelFolder
 
 RNG = np.random.default_rng(0)
 OBJECTIVE = CodecObjective(CycleCodec(toys.MEL), GanLosses(MelDiscriminator(width=8)), cycle=True)
@@ -46,7 +46,7 @@ def test_each_cycle_loss_alone_moves_the_decoder(config):
 
 
 def two_steps(devices, fsdp):
-    learner, training = codec_learner(OBJECTIVE, PARAMS), replace(gan_training(9), weight_decay=0.1)
+    learner, training = OBJECTIVE.learner(PARAMS), replace(gan_training(9), weight_decay=0.1)
     trainer = Trainer(learner, training, Parallelism(fsdp), devices=jax.devices()[:devices])
     state, first = trainer.step(trainer.init_state(), BATCH)
     state, second = trainer.step(state, BATCH)
@@ -72,7 +72,7 @@ def test_stage_two_changes_only_decoder_and_discriminators_and_sharding_changes_
 
 
 def test_a_stage_that_couples_rows_refuses_to_split_them():
-    learner = codec_learner(OBJECTIVE, PARAMS)
+    learner = OBJECTIVE.learner(PARAMS)
     with pytest.raises(UserError, match="neither accumulation nor pmap"):
         Trainer(learner, replace(gan_training(9), accumulation=2))
     with pytest.raises(UserError, match="neither accumulation nor pmap"):
@@ -88,8 +88,8 @@ def test_neither_padding_nor_other_rows_change_a_result(config):
         codec = CycleCodec(config).with_params(toys.folder(config).params["cyclecodec"])
         analysis = codec.analyse(speech)
         speaker, quantized = codec.speaker(analysis), codec.quantizer(analysis.content)
-        made = codec.decode(quantized.vectors, speaker, analysis.present)
-        return quantized.codes[0, :11], speaker[0], made[0, :11]
+        speech = codec.decode(quantized.vectors, speaker, analysis.mask)
+        return quantized.codes[0, :11], speaker[0], speech[0, :11]
 
     batch = RNG.uniform(0.01, 0.3, (2, 30, config.frame_values)).astype("f")
     batch[0, 11:] = 0
@@ -97,8 +97,8 @@ def test_neither_padding_nor_other_rows_change_a_result(config):
 
 
 def test_the_papers_networks_have_ticodecs_sizes():
-    shapes = ModelConfig(
-        cyclecodec=PRESETS["paper"], discriminators=WaveformDiscriminators()
+    shapes = ModelFolder(
+        {"cyclecodec": PRESETS["paper"], "discriminators": WaveformDiscriminators()}
     ).shapes()
 
     def millions(prefix):

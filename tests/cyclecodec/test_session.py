@@ -2,6 +2,7 @@ import json
 import struct
 import zlib
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,10 +10,12 @@ from hypothesis import strategies as st
 
 import unistream_jax as us
 from tests.cyclecodec import toys
+from unistream_jax import cyclecodec
 from unistream_jax.audio.files import read_audio, write_audio
 from unistream_jax.audio.mel import HOP
 from unistream_jax.cli.main import main
 from unistream_jax.corpus.readers.tones import PITCHES, hum_words
+from unistream_jax.cyclecodec.model import CycleCodec
 from unistream_jax.cyclecodec.session import Codec
 from unistream_jax.data.speaker_crops import clip_frames
 from unistream_jax.data.utterance import Utterance
@@ -58,13 +61,33 @@ def test_windows_leave_no_trace(config, monkeypatch):
     encoded = whole.encode(audio)
     assert len(set(encoded.codes)) > 5 and len(encoded.codes) == 488
     np.testing.assert_array_equal(windowed.encode(audio).codes, encoded.codes)
-    made = whole.decode(encoded)
-    assert len(made) == len(audio[0]) and made.std() > 1e-4
+    decoded = whole.decode(encoded)
+    assert len(decoded) == len(audio[0]) and decoded.std() > 1e-4
     if config.on_mel:  # Phase reconstruction would magnify rounding, and has its own test.
         frames = (np.concatenate([*codec._frames(encoded)]) for codec in (windowed, whole))
         np.testing.assert_allclose(*frames, atol=1e-4)
     else:
-        np.testing.assert_allclose(windowed.decode(encoded), made, atol=1e-5)
+        np.testing.assert_allclose(windowed.decode(encoded), decoded, atol=1e-5)
+
+
+@pytest.mark.parametrize("config", [toys.MEL, toys.WAVEFORM], ids=["mel", "waveform"])
+def test_hidden_states_are_those_of_training_in_any_windows(config, monkeypatch):
+    folder, audio = toys.folder(config), noise(4.01)
+    monkeypatch.setattr(codec := Codec(folder), "_window", 256)
+    network = CycleCodec(config).with_params(folder.params["cyclecodec"])
+    # The last samples reach into one more mel frame, which `encode` also reads.
+    frames = clip_frames(np.pad(audio, (0, HOP)), config.on_mel)[None]
+    wanted = jax.jit(lambda x: network.analyse(x).hidden_states)(frames)
+    found = codec.hidden_states((audio, 24000))
+    assert [x.shape[1] for x in found] == ([301] if config.on_mel else [301 * 16, 301])
+    for mine, whole in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(mine, whole[:, : mine.shape[1]], atol=1e-3)
+
+
+def test_a_codec_computes_in_floats_only(files):
+    assert isinstance(cyclecodec.load(files / "model", "bfloat16"), Codec)
+    with pytest.raises(us.UserError, match="takes no precision 'int8'"):
+        cyclecodec.load(files / "model", "int8")
 
 
 def test_neither_level_nor_added_silence_changes_the_codes(files):
@@ -86,10 +109,10 @@ def test_phase_reconstruction_is_in_time_and_the_same_in_pieces():
         player = MelPlayer.by_phase(16, 10)
         return np.concatenate([*map(player.feed, np.split(mel, cuts)), player.close()])
 
-    np.testing.assert_array_equal(made := played([]), played([1, 4, 31]))
-    heard = clip_frames(made, on_mel=True)
-    errors = [np.abs(np.roll(heard, shift, axis=0) - mel).mean() for shift in (-1, 0, 1)]
-    assert len(made) == len(mel) * HOP and np.argmin(errors) == 1
+    np.testing.assert_array_equal(decoded := played([]), played([1, 4, 31]))
+    found = clip_frames(decoded, on_mel=True)
+    errors = [np.abs(np.roll(found, shift, axis=0) - mel).mean() for shift in (-1, 0, 1)]
+    assert len(decoded) == len(mel) * HOP and np.argmin(errors) == 1
 
 
 @given(st.integers(1, 16), st.integers(1, 9999))
@@ -131,7 +154,7 @@ def test_the_commands_agree_with_python(files, tmp_path, monkeypatch):
         ("decode other.codes", "made by another model"),
         ("decode a.wav", "not a code file"),
         ("encode a.wav", "a code file is no audio"),
-        ("speak --text do", "holds no Uni-Stream or FlashTTS model"),
+        ("speak --text do", "holds no TTS model, but a CycleCodec model"),
     ],
 )
 def test_bad_input_gets_one_line_and_loses_nothing(

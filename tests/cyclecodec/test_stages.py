@@ -30,7 +30,7 @@ def test_both_stages_learn_to_convert(unistream, tmp_path):
     first = json.loads((tmp_path / "codec/metrics.jsonl").read_text().splitlines()[0])
     assert logged["mel"] < 0.35 * first["mel"]
     config = json.loads((tmp_path / "export/cyclecodec/config.json").read_text())
-    assert config["discriminators"] is None
+    assert config["parts"].keys() == {"cyclecodec"}
 
     codec, rng = us.load(tmp_path / "export/cyclecodec"), np.random.default_rng(0)
     source, buzz = hum_words("x", ["mi", "do", "fa", "re"], "low", rng), {}

@@ -6,7 +6,12 @@ import pytest
 from tests.toys import random_weights
 from unistream_jax.layers.causal_conv import apply_streaming
 from unistream_jax.layers.norm import LocalGroupNorm
-from unistream_jax.layers.normed_conv import SINGULAR, Conv, refreshed_singular_vectors, spread
+from unistream_jax.layers.normed_conv import (
+    SINGULAR,
+    Conv,
+    convolve_transposed,
+    refreshed_singular_vectors,
+)
 from unistream_jax.layers.quantizers import (
     VectorQuantizer,
     finite_scalar_quantize,
@@ -18,11 +23,11 @@ from unistream_jax.speech.vocoder import Vocoder, VocoderConfig
 RNG = np.random.default_rng(0)
 
 
-def test_spread_adds_the_kernel_at_every_stride():
+def test_a_transposed_convolution_adds_the_kernel_at_every_stride():
     x, kernel, wanted = RNG.normal(size=(1, 6, 2)), RNG.normal(size=(11, 2, 3)), np.zeros((40, 3))
     for step in range(6):
         wanted[5 * step : 5 * step + 11] += x[0, step] @ kernel
-    np.testing.assert_allclose(spread(x, kernel, 5)[0], wanted, atol=1e-5)
+    np.testing.assert_allclose(convolve_transposed(x, kernel, 5)[0], wanted, atol=1e-5)
 
 
 def test_power_iteration_gives_the_kernel_a_largest_singular_value_of_one():
@@ -34,8 +39,8 @@ def test_power_iteration_gives_the_kernel_a_largest_singular_value_of_one():
 
 
 def test_a_window_that_covers_the_clip_gives_group_norm():
-    x, present = RNG.normal(2, 3, (2, 20, 32)).astype("f"), np.ones((2, 5), bool)
-    found, _ = LocalGroupNorm(reach=4).init_with_output(jax.random.key(0), x, present)
+    x, mask = RNG.normal(2, 3, (2, 20, 32)).astype("f"), np.ones((2, 5), bool)
+    found, _ = LocalGroupNorm(radius=4).init_with_output(jax.random.key(0), x, mask)
     wanted = jax.nn.standardize(x.reshape(2, 20, 2, 16), axis=(1, 3), epsilon=1e-6)
     np.testing.assert_allclose(found, wanted.reshape(x.shape), atol=1e-4)
 

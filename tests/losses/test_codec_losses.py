@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unistream_jax.audio.stft import ln_mel
+from unistream_jax.audio.mel import ln_mel
 from unistream_jax.losses import adversarial, codec
 
 PARTNERS = jax.jit(codec.swap_partners)
@@ -33,13 +33,13 @@ def test_the_vq_loss_moves_the_code_four_times_as_much_as_the_input():
 
 
 def test_gan_losses_sum_over_discriminators_and_layers():
-    def verdicts(score):
+    def outputs(score):
         return [[np.full((3, 4), 2 * score), np.full((3, 2), score)]] * 2
 
-    assert adversarial.discriminator_loss(verdicts(1.0), verdicts(0.0)).mean == 0
-    assert adversarial.discriminator_loss(verdicts(0.5), verdicts(0.5)).mean == 1
-    assert adversarial.generator_loss(verdicts(0.0)).mean == 2
-    assert adversarial.feature_matching(verdicts(1.0), verdicts(0.0)).mean == 6
+    assert adversarial.discriminator_loss(outputs(1.0), outputs(0.0)).mean == 0
+    assert adversarial.discriminator_loss(outputs(0.5), outputs(0.5)).mean == 1
+    assert adversarial.generator_loss(outputs(0.0)).mean == 2
+    assert adversarial.feature_matching(outputs(1.0), outputs(0.0)).mean == 6
 
 
 def test_the_mel_of_the_loss_is_hifi_gans():

@@ -82,11 +82,6 @@ def resample(samples: ArrayLike, rate: int, target: int = SAMPLE_RATE) -> Sample
     return Resampler(rate, target)(samples, last=True)
 
 
-def to_mono(samples: ArrayLike, rate: int = SAMPLE_RATE) -> Samples:
-    """Returns a whole clip as mono floats, at its own rate."""
-    return resample(samples, rate, rate)
-
-
 class _Int32Scale:
     """Scales int32 to -1..1. It often holds 16-bit or 24-bit values that were never shifted.
 

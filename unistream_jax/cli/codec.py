@@ -3,12 +3,15 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tyro.conf import Positional
 
 from unistream_jax.cli.output import refuse_overwriting, write_pieces
 from unistream_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from unistream_jax.serving.model import CodecModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +19,7 @@ class _CodecCommand:
     model: str
     """A CycleCodec model folder."""
 
-    def codec(self) -> Any:
+    def codec(self) -> "CodecModel":
         from unistream_jax.serving.model import CodecModel
 
         return CodecModel.load(self.model)
@@ -80,9 +83,4 @@ class Convert(_CodecCommand):
     def run(self) -> None:
         refuse_overwriting(self.out, self.source, self.voice, self.model)
         codec = self.codec()
-
-        def pieces() -> Any:
-            speaker = codec.speaker(self.voice)  # So that a bad voice is refused at once.
-            return codec.decode_pieces(codec.encode(self.source).with_speaker(speaker))
-
-        write_pieces(self.out, pieces)
+        write_pieces(self.out, lambda: codec.decode_pieces(codec.revoiced(self.source, self.voice)))

@@ -15,6 +15,7 @@ from unistream_jax.audio.mel import HOP
 from unistream_jax.audio.pieces import in_pieces
 from unistream_jax.audio.resample import resample
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.compilation import compilation_cache
 from unistream_jax.cyclecodec.config import ModelConfig
 from unistream_jax.cyclecodec.model import CycleCodec
 from unistream_jax.cyclecodec.networks import MelNetworks
@@ -79,7 +80,6 @@ class Codec(CodecModel):
 
     Attributes:
         config: Its `ModelConfig`.
-        codebook_size: The number of different codes.
     """
 
     title = "CycleCodec"
@@ -98,6 +98,7 @@ class Codec(CodecModel):
         self.codebook_size, self._context = codec.codes, codec.networks.context
         self._window = max(_WINDOW, 1 << (4 * self._context).bit_length())
 
+    @compilation_cache()
     def encode(self, audio: Audio) -> Encoded:
         """Returns the codes and the speaker vector of a recording.
 
@@ -116,6 +117,7 @@ class Codec(CodecModel):
         whole = np.concatenate(codes)[: -(-source.samples // HOP)]
         return Encoded(whole, speaker, source.samples, source.level, bits, self._codebook)
 
+    @compilation_cache()
     def hidden_states(self, audio: Audio) -> list[Float[np.ndarray, "1 length width"]]:
         """Returns each encoder layer's output for a recording, as a batch of one.
 
@@ -135,10 +137,6 @@ class Codec(CodecModel):
         """Returns the speaker vector of a recording's first minute of speech."""
         return self.encode((voice_prompt(voice, _VOICE_FRAMES), SAMPLE_RATE)).speaker
 
-    def decode(self, encoded: Encoded) -> Samples:
-        """Returns 24 kHz audio, as long as the encoded audio and at its level."""
-        return np.concatenate(list(self.decode_pieces(encoded)))
-
     def decode_pieces(self, encoded: Encoded) -> Iterator[Samples]:
         """Yields the result of `decode` in pieces, in constant memory."""
         if of_type(encoded, Encoded, "what is decoded").codebook != self._codebook:
@@ -154,15 +152,12 @@ class Codec(CodecModel):
             yield np.clip(piece[:left] * gain, -1, 1)
             left = max(left - len(piece), 0)
 
-    def convert(self, audio: Audio, voice: Voice) -> Samples:
-        """Returns the words and timing of `audio`, in the voice of another recording."""
-        speaker = self.speaker(voice)  # This comes first, so that a bad voice is refused at once.
-        return self.decode(self.encode(audio).with_speaker(speaker))
-
     def _frames(self, encoded: Encoded) -> Iterator[Float[np.ndarray, "frames values"]]:
         params = self._params["cyclecodec"]
         for codes, count, own in self._windows([encoded.codes.astype(np.int32)]):
-            yield np.asarray(_decode(self._model, params, codes, count, encoded.speaker))[own]
+            with compilation_cache():
+                frames = _decode(self._model, params, codes, count, encoded.speaker)
+            yield np.asarray(frames)[own]
 
     def _audio(self, frames: Iterable[Float[np.ndarray, "frames values"]]) -> Iterator[Samples]:
         if not isinstance(networks := self._model.config.networks, MelNetworks):

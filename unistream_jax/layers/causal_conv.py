@@ -13,6 +13,7 @@ from unistream_jax.layers.network import parameter
 from unistream_jax.layers.norm import RMSNorm
 
 STREAM = "stream"
+Signal = Float[Array, "batch time width"]
 # It tells non-causal layers which frames are not padding. None means all.
 FrameMask = Bool[Array, "batch frames"] | None
 
@@ -49,9 +50,7 @@ class WithPast(nn.Module):
         return joined
 
 
-def with_context(
-    x: Float[Array, "batch time width"], span: int, causal: bool, mask: FrameMask = None
-) -> Float[Array, "batch longer width"]:
+def with_context(x: Signal, span: int, causal: bool, mask: FrameMask = None) -> Signal:
     """Adds `span` steps: the stream's past, or else zeros on both sides and in masked frames."""
     if causal:
         return WithPast(span)(x)
@@ -68,7 +67,7 @@ class StridedConv(nn.Module):
     spans: int = 2
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch out features"]:
+    def __call__(self, x: Signal) -> Signal:
         steps = x.shape[1] // self.stride
         strides = WithPast(self.spans - 1)(x.reshape(len(x), steps, -1))
         windows = jnp.concatenate([strides[:, i : i + steps] for i in range(self.spans)], axis=-1)
@@ -82,7 +81,7 @@ class TransposedConv(nn.Module):
     stride: int
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch out features"]:
+    def __call__(self, x: Signal) -> Signal:
         pairs = jnp.concatenate([x, WithPast(1)(x)[:, :-1]], axis=-1)
         y = Linear(self.stride * self.features, name="linear")(pairs)
         bias = parameter(self, "bias", nn.initializers.zeros, (self.features,))
@@ -97,9 +96,7 @@ class DepthwiseConv(nn.Module):
     causal: bool = True
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch time width"], mask: FrameMask = None
-    ) -> Float[Array, "batch time width"]:
+    def __call__(self, x: Signal, mask: FrameMask = None) -> Signal:
         _, steps, width = x.shape
         start = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
         weights = parameter(self, "taps", start, (self.taps, width)).astype(x.dtype)
@@ -118,9 +115,7 @@ class ConvBlock(nn.Module):
     causal: bool = True
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch time width"], mask: FrameMask = None
-    ) -> Float[Array, "batch time width"]:
+    def __call__(self, x: Signal, mask: FrameMask = None) -> Signal:
         width = x.shape[-1]
         mixed = DepthwiseConv(self.taps, self.dilation, self.causal, name="mixer")(x, mask)
         hidden = Linear(self.expansion * width, True, name="up_proj")(RMSNorm(1e-5)(mixed))

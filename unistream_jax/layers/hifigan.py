@@ -9,11 +9,11 @@ from jaxtyping import Array, Float
 
 from unistream_jax.audio.mel import HOP
 from unistream_jax.errors import UserError
-from unistream_jax.layers.causal_conv import FrameMask
+from unistream_jax.layers.causal_conv import FrameMask, Signal
 from unistream_jax.layers.dense import Linear
 from unistream_jax.layers.normed_conv import Conv, Upsample
 
-HiddenStates = list[Float[Array, "batch length width"]]  # Each layer's output, in order.
+HiddenStates = list[Signal]  # Each layer's output, in order.
 SLOPE = 0.1
 _SPEAKER_STAGE = 1
 _BLOCK_GAIN = 3**-0.5
@@ -62,9 +62,7 @@ class ResidualBlock(nn.Module):
     causal: bool = False
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch time width"], mask: FrameMask = None
-    ) -> Float[Array, "batch time width"]:
+    def __call__(self, x: Signal, mask: FrameMask = None) -> Signal:
         for dilation in self.dilations:
             y = x
             for each in (dilation, 1):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, PyTree
 
-from unistream_jax.layers.causal_conv import FrameMask, with_context
+from unistream_jax.layers.causal_conv import FrameMask, Signal, with_context
 from unistream_jax.layers.execution import target_platform
 from unistream_jax.layers.network import parameter
 from unistream_jax.layers.sharding import gathered, on_own_rows, shard_rows
@@ -144,9 +144,7 @@ class Conv(NormedConv):
     """A 1-D convolution, which gives one output for each `stride` inputs."""
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch time width"], mask: FrameMask = None
-    ) -> Float[Array, "batch out features"]:
+    def __call__(self, x: Signal, mask: FrameMask = None) -> Signal:
         kernel, bias = self.weights(x, self.taps)
         span = (self.taps - 1) * self.dilation + 1 - self.stride + -x.shape[1] % self.stride
         joined = with_context(shard_rows(x), span, self.causal, mask)
@@ -157,9 +155,7 @@ class Upsample(NormedConv):
     """A transposed convolution, which gives `stride` outputs for each input."""
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch time width"], mask: FrameMask = None
-    ) -> Float[Array, "batch out features"]:
+    def __call__(self, x: Signal, mask: FrameMask = None) -> Signal:
         kernel, bias = self.weights(x, self.taps)
         past = -(-self.taps // self.stride) - 1 if self.causal else 0
         first = past * self.stride if self.causal else (self.taps - self.stride) // 2

@@ -7,20 +7,18 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from unistream_jax.layers.quantizers import code_shares, perplexity
 from unistream_jax.losses.term import Term, assert_shape, masked_term, row_means
 
+Frames = Float[Array, "rows frames values"]  # Log-mel frames or code vectors.
+Vectors = Float[Array, "rows width"]  # Speaker vectors.
+RowMask = Bool[Array, " rows"]
 
-def mel_loss(
-    fake: Float[Array, "rows frames bins"], real: Float[Array, "rows frames bins"]
-) -> Term:
+
+def mel_loss(fake: Frames, real: Frames) -> Term:
     """Returns the L1 distance between two sets of log-mel frames."""
     assert_shape(real.shape, fake)
     return row_means(jnp.abs(fake - real))
 
 
-def vq_loss(
-    inputs: Float[Array, "rows frames width"],
-    chosen: Float[Array, "rows frames width"],
-    commitment: float = 0.25,
-) -> Term:
+def vq_loss(inputs: Frames, chosen: Frames, commitment: float = 0.25) -> Term:
     """Returns VQ-VAE's codebook loss, plus `commitment` times its commitment loss."""
     assert_shape(inputs.shape, chosen)
     fixed = jax.lax.stop_gradient
@@ -37,15 +35,13 @@ def unit(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
     return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-8)
 
 
-def segment_consistency(
-    speaker: Float[Array, "rows width"], other_crop: Float[Array, "rows width"]
-) -> Term:
+def segment_consistency(speaker: Vectors, other_crop: Vectors) -> Term:
     """Returns 1 - cos between two crops of one utterance. The second gets no gradient."""
     return speaker_swap_loss(speaker, other_crop, jnp.ones(len(speaker), bool))
 
 
 def speaker_contrast(
-    vectors: Float[Array, "rows width"], speakers: Int[Array, " rows"], temperature: float = 0.1
+    vectors: Vectors, speakers: Int[Array, " rows"], temperature: float = 0.1
 ) -> Term:
     """Returns the supervised contrastive loss, over the rows whose speaker has another row."""
     assert_shape((len(vectors),), speakers)
@@ -58,7 +54,7 @@ def speaker_contrast(
 
 def swap_partners(
     speakers: Int[Array, " rows"], key: PRNGKeyArray
-) -> tuple[Int[Array, " rows"], Bool[Array, " rows"]]:
+) -> tuple[Int[Array, " rows"], RowMask]:
     """Returns a permutation of the rows, and where it changes the speaker.
 
     That is everywhere, unless one speaker has more than half of the rows.
@@ -70,31 +66,19 @@ def swap_partners(
     return partners, jnp.take(speakers, partners) != speakers
 
 
-def speaker_swap_loss(
-    swapped: Float[Array, "rows width"],
-    target: Float[Array, "rows width"],
-    mask: Bool[Array, " rows"],
-) -> Term:
+def speaker_swap_loss(swapped: Vectors, target: Vectors, mask: RowMask) -> Term:
     """Returns 1 - cos between the speaker vectors of converted speech and of its target."""
     assert_shape(target.shape, swapped)
     return masked_term(1 - jnp.sum(unit(swapped) * unit(jax.lax.stop_gradient(target)), -1), mask)
 
 
-def content_swap_loss(
-    swapped: Float[Array, "rows frames width"],
-    source: Float[Array, "rows frames width"],
-    mask: Bool[Array, " rows"],
-) -> Term:
+def content_swap_loss(swapped: Frames, source: Frames, mask: RowMask) -> Term:
     """Returns the MSE between the code vectors of converted speech and of its source."""
     assert_shape(source.shape, swapped)
     return masked_term(jnp.mean((swapped - jax.lax.stop_gradient(source)) ** 2, (1, 2)), mask)
 
 
-def cycle_mel_loss(
-    cycled: Float[Array, "rows frames bins"],
-    source: Float[Array, "rows frames bins"],
-    mask: Bool[Array, " rows"],
-) -> Term:
+def cycle_mel_loss(cycled: Frames, source: Frames, mask: RowMask) -> Term:
     """Returns the L1 distance between speech that was converted and back, and its source."""
     assert_shape(source.shape, cycled)
     return masked_term(jnp.mean(jnp.abs(cycled - source), (1, 2)), mask)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from unistream_jax.losses.term import Term, assert_shape, masked_term
+from unistream_jax.losses.term import Mask, Term, assert_shape, masked_term
 from unistream_jax.schema import require_range
 
 State = Float[Array, "*batch values"]
@@ -63,7 +63,7 @@ def towards(clean: State, z: State, t: Time) -> State:
     return (z - clean.astype(jnp.float32)) / jnp.maximum(t, MIN_TIME)
 
 
-def flow_matching_loss(u: State, target: State, mask: Bool[Array, "*batch"]) -> Term:
+def flow_matching_loss(u: State, target: State, mask: Mask) -> Term:
     """Returns the squared error d at the constant weight (d + 0.001)^-0.5, which tames outliers."""
     assert_shape(u.shape, target)
     error = jnp.mean(jnp.square(u - jax.lax.stop_gradient(target)), axis=-1)
@@ -79,9 +79,7 @@ def mean_flow_target(
     return u, v - (t - r) * slope
 
 
-def mean_flow_loss(
-    velocity: Velocity, z: State, v: State, r: Time, t: Time, mask: Bool[Array, "*batch"]
-) -> Term:
+def mean_flow_loss(velocity: Velocity, z: State, v: State, r: Time, t: Time, mask: Mask) -> Term:
     """Returns the flow matching loss between `velocity` and its mean-flow target."""
     return flow_matching_loss(*mean_flow_target(velocity, z, v, r, t), mask)
 

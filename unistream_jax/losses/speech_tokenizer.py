@@ -3,20 +3,18 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from unistream_jax.losses.term import Term, assert_shape, masked_term
+from unistream_jax.losses.term import Mask, Term, assert_shape, masked_term
 
 
 def absolute_error(
-    prediction: Float[Array, "*frames values"],
-    target: Float[Array, "*frames values"],
-    mask: Bool[Array, "*frames"],
+    prediction: Float[Array, "*batch values"], target: Float[Array, "*batch values"], mask: Mask
 ) -> Term:
     """Returns the L1 error, averaged over each frame's values."""
     assert_shape(prediction.shape, target)
     return masked_term(jnp.mean(jnp.abs(prediction.astype(jnp.float32) - target), axis=-1), mask)
 
 
-def latent_kl(mean: Float[Array, "*frames latent"], mask: Bool[Array, "*frames"]) -> Term:
+def latent_kl(mean: Float[Array, "*batch latent"], mask: Mask) -> Term:
     """Returns the KL to a unit Gaussian per dimension, less the constant of a fixed variance."""
     return masked_term(0.5 * jnp.mean(jnp.square(mean.astype(jnp.float32)), axis=-1), mask)
 

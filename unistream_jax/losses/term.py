@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
+Mask = Bool[Array, "*batch"]  # The positions that a loss counts.
+
 
 class Term(NamedTuple):
     """A loss as a sum and a count, which are kept apart so that batches can be split and joined.
@@ -32,7 +34,7 @@ def assert_shape(shape: tuple[Any, ...], *arrays: Array) -> None:
     chex.assert_shape(arrays, [shape] * len(arrays))
 
 
-def masked_term(values: Float[Array, "*batch"], mask: Bool[Array, "*batch"]) -> Term:
+def masked_term(values: Float[Array, "*batch"], mask: Mask) -> Term:
     """Returns the sum of `values` where `mask` is true, and their count.
 
     Args:
