@@ -41,22 +41,22 @@ class _CacheScope:
     """JAX's cache settings are global, so the first block to start sets them for all threads."""
 
     def __init__(self) -> None:
-        self._lock, self._blocks = threading.RLock(), 0
+        self._lock, self._blocks = threading.RLock(), set[object]()
         self._replaced: dict[str, Any] = {}
         self._compiled = False
 
-    def enter(self) -> None:
+    def enter(self, block: object) -> None:
         with self._lock:
-            self._blocks += 1
+            self._blocks.add(block)
             if not self._replaced and getattr(jax.config, _DIRECTORY) is None:
-                self._replaced = {_DIRECTORY: None, _MIN_SECONDS: getattr(jax.config, _MIN_SECONDS)}
                 jax.monitoring.register_event_listener(self._note)
+                self._replaced = {_DIRECTORY: None, _MIN_SECONDS: getattr(jax.config, _MIN_SECONDS)}
                 jax.config.update(_DIRECTORY, str(_own_cache()))
                 jax.config.update(_MIN_SECONDS, 0.2)
 
-    def exit(self) -> None:
+    def exit(self, block: object) -> None:
         with self._lock:
-            self._blocks -= 1
+            self._blocks.discard(block)
             if self._blocks or not self._replaced:
                 return
             while self._replaced:
@@ -81,16 +81,17 @@ def compilation_cache() -> Iterator[None]:
     Blocks may nest and overlap between threads. JAX's settings are restored when the last one ends.
     A cache that the user has set up, as with `JAX_COMPILATION_CACHE_DIR`, is left alone.
     """
-    _SCOPE.enter()
+    block = object()
     try:
+        _SCOPE.enter(block)
         yield
     finally:
-        _SCOPE.exit()
+        _SCOPE.exit(block)
 
 
 def use_compilation_cache() -> None:
     """Turns the cache on for good."""
-    _SCOPE.enter()
+    _SCOPE.enter(object())
 
 
 @contextlib.contextmanager

@@ -24,8 +24,8 @@ from unistream_jax.audio.files import write_audio
 from unistream_jax.audio.timebase import SAMPLE_RATE
 from unistream_jax.data.shards import DataSet
 
-_OWN_JUDGE = "--judge self --speakers none --quality none"
-_NO_JUDGE = "--judge none --speakers none"
+_OWN_ASR = "--judge self --speakers none --quality none"
+_NO_EVALUATION_MODEL = "--judge none --speakers none"
 _PYTHON = (
     "-c 'import sys, soundfile, unistream_jax as us; m, x = us.load(sys.argv[1]), sys.argv[2]; {}'"
 )
@@ -46,9 +46,11 @@ COMMANDS = {
     "decode": "decode --model {codec} {inputs}/a.codes --out {out}.wav",
     "convert": "convert --model {codec} --voice {inputs}/0.wav {inputs}/a.wav --out {out}.wav",
     "eval asr, with its report": "eval asr --model {unistream} --data {inputs}/data --out {out}",
-    "eval tts": "eval tts --model {unistream} --data {inputs}/data " + _OWN_JUDGE,
-    "eval codec": "eval codec --model {codec} --data {inputs}/data --scores stoi " + _NO_JUDGE,
-    "eval conversion": "eval conversion --model {codec} --data {inputs}/data " + _NO_JUDGE,
+    "eval tts": "eval tts --model {unistream} --data {inputs}/data " + _OWN_ASR,
+    "eval codec": "eval codec --model {codec} --data {inputs}/data --scores stoi "
+    + _NO_EVALUATION_MODEL,
+    "eval conversion": "eval conversion --model {codec} --data {inputs}/data "
+    + _NO_EVALUATION_MODEL,
     "eval compare": "eval compare --candidate {inputs}/scores --baseline {inputs}/scores",
     "eval probe": "eval probe --model {unistream} --data {inputs}/data --limit 600",
     "model.transcribe": _PYTHON.format("m.transcribe(*soundfile.read(x))")
@@ -80,7 +82,7 @@ def make_inputs(folder: Path, data: DataSet, model: str, utterances: int) -> dic
 
 
 def run(command: str, cache: Path) -> tuple[float, float]:
-    """Seconds, and peak memory in GB."""
+    """Returns the seconds taken, and the peak memory in GB."""
     words = shlex.split(command)
     program = [sys.executable] if words[0] == "-c" else [sys.executable, "-m", "unistream_jax"]
     environment, started = os.environ | {"XDG_CACHE_HOME": str(cache)}, time.perf_counter()
@@ -93,10 +95,12 @@ def run(command: str, cache: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("quickstart", type=Path)
-    for name in ("--flashtts", "--codec"):
-        parser.add_argument(name, required=True)
-    parser.add_argument("--only", nargs="+", choices=COMMANDS, default=COMMANDS)
+    parser.add_argument("quickstart", type=Path, help="the quickstart's work folder")
+    parser.add_argument("--flashtts", required=True, help="a FlashTTS model folder")
+    parser.add_argument("--codec", required=True, help="a CycleCodec model folder")
+    parser.add_argument(
+        "--only", nargs="+", choices=COMMANDS, default=COMMANDS, help="rows to time"
+    )
     options = parser.parse_args()
     models = {
         "unistream": options.quickstart / "export/unistream",
@@ -105,7 +109,8 @@ def main() -> None:
     }
     models = {name: shlex.quote(str(path)) for name, path in models.items()}
     data = DataSet(options.quickstart / "corpus/data")
-    print("| | Small, cold | Small, warm | Large, warm | Peak GB |\n|---|---|---|---|---|")
+    columns = "Small, cold (s) | Small, warm (s) | Large, warm (s)"
+    print(f"| Command | {columns} | Small, peak (GB) | Large, peak (GB) |\n{'|---' * 6}|")
     with tempfile.TemporaryDirectory() as scratch:
         small, large = (
             make_inputs(Path(scratch, str(n)), data, models["unistream"], n) for n in (10, 600)
@@ -117,9 +122,8 @@ def main() -> None:
                     **models, **inputs, out=shlex.quote(f"{work}/{number}")
                 )
                 found.append(run(command, work))
-            cells = [f"{seconds:.1f}" for seconds, _ in found] + [
-                f"{found[1][1]:.2f}, {found[2][1]:.2f}"
-            ]
+            cells = [f"{seconds:.1f}" for seconds, _ in found]
+            cells += [f"{peak:.2f}" for _, peak in found[1:]]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
             shutil.rmtree(work, ignore_errors=True)
 

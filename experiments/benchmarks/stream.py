@@ -6,9 +6,9 @@
 Random weights decide nothing sensibly, so the work is fixed at a usual speaking rate: two tokens
 for each chunk of four frames, and six frames for two words. The rows are:
 
-    chunk     ASR: encode four frames, read them, write two tokens
+    chunk     ASR: encode four frames, prefill them, decode two tokens
     frame     TTS: one frame, with the peer's two guidance branches
-    stream    TTS: a frame's share of a stream, with text read and the paper's three branches
+    stream    TTS: a frame's share of a stream, with prefill and the paper's three branches
     student   the same with the two-step mean-flow student
 
 Each variant runs in a process of its own.
@@ -29,21 +29,21 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax.traverse_util import flatten_dict
 
 from unistream_jax.audio.timebase import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE
-from unistream_jax.compilation import use_compilation_cache
+from unistream_jax.compilation import compilation_cache
 from unistream_jax.errors import CutOffWarning
 from unistream_jax.speech.spectral import SpectralConfig
 from unistream_jax.speech.vibevoice import VibeVoiceConfig
+from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.unistream.check import BLOCK_FRAMES, NOISE, time_speech
+from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.layouts import AsrLayout, TimeAlignedLayout
 from unistream_jax.unistream.model import Sampling
 from unistream_jax.unistream.presets import PRESETS
 from unistream_jax.unistream.session import StreamingModel
 from unistream_jax.unistream.student import MeanFlowHeadConfig
-from unistream_jax.weights import model_folder
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
 OURS = "auto", "float32", "bfloat16", "int8"
 PEERS = "torch-float32", "torch-bfloat16", "compiled-float32", "compiled-bfloat16"
@@ -63,10 +63,11 @@ def random_model(options: argparse.Namespace, student: bool = False) -> ModelFol
         if student
         else None,
     )
-    return model_folder.random_model(config)
+    text = TextTokenizer.train(("one", "two", "three"), 280)
+    return ModelFolder.random(vars(config), text, network.special_tokens.eos)
 
 
-def listen(model: StreamingModel, slots: int, chunks: int) -> dict[str, float]:
+def time_asr(model: StreamingModel, slots: int, chunks: int) -> dict[str, float]:
     pool = model.listeners(slots)
     sessions, durations = [pool.listen() for _ in range(slots)], []
     for frames in [model.config.asr.frames_due(0), *[CHUNK_FRAMES] * chunks]:
@@ -80,7 +81,7 @@ def listen(model: StreamingModel, slots: int, chunks: int) -> dict[str, float]:
 
 @functools.cache
 def bandwidth() -> float:
-    """Bytes a second, of a product of a large matrix and a vector."""
+    """Returns the bytes per second of a product of a large matrix and a vector."""
     matrix, product = jax.numpy.ones((1 << 14, 1 << 13)), jax.jit(lambda a: a @ a[0])
     durations = []
     for _ in range(6):
@@ -91,7 +92,7 @@ def bandwidth() -> float:
 
 
 def floor_ms(model: StreamingModel, row: str) -> float:
-    """The time to read each weight from memory as often as it is used."""
+    """Returns the time to read each weight from memory as often as it is used."""
     uses = {
         "/decoder/": 1,
         "/semantic/": 1,
@@ -106,15 +107,16 @@ def floor_ms(model: StreamingModel, row: str) -> float:
             "backbone/": 1 + CHUNK_TOKENS,
             "text_head/": 1 + CHUNK_TOKENS,
         }
-    weights = flatten_dict(model._params, sep="/").items()
+    leaves = jax.tree.leaves_with_path(model._params)
+    weights = ((jax.tree_util.keystr(path, simple=True, separator="/"), x) for path, x in leaves)
     read = sum(
         x.nbytes * next((n for part, n in uses.items() if part in name), 0) for name, x in weights
     )
     return 1000 * read / bandwidth()
 
 
+@compilation_cache()
 def our_rows(options: argparse.Namespace, precision: str) -> list[dict[str, Any]]:
-    use_compilation_cache()
     bandwidth()
     results, model = [], None
     for row in (row for row in ROWS if row in options.rows):
@@ -128,7 +130,7 @@ def our_rows(options: argparse.Namespace, precision: str) -> list[dict[str, Any]
         for count in (1, options.repeats):  # Cold, and then warm.
             cold = time.perf_counter() - started
             if row == "chunk":
-                found = listen(model, options.slots, count)
+                found = time_asr(model, options.slots, count)
             else:
                 found = time_speech(model, options.slots, 1 if row == "frame" else count, sampling)
         results.append({"row": row, **found, "floor_ms": floor_ms(model, row), "cold_s": cold})
@@ -185,14 +187,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--preset", choices=PRESETS, default="small")
-    parser.add_argument("--tokenizer", choices=["vibevoice", "spectral"], default="vibevoice")
-    parser.add_argument("--variants", nargs="+", choices=OURS + PEERS, default=[*OURS[1:], *PEERS])
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--slots", type=int, default=1, help="streams in our batch")
+    parser.add_argument("--preset", choices=PRESETS, default="small", help="the model's size")
+    parser.add_argument(
+        "--tokenizer",
+        choices=["vibevoice", "spectral"],
+        default="vibevoice",
+        help="the speech tokenizer",
+    )
+    parser.add_argument(
+        "--variants",
+        nargs="+",
+        choices=OURS + PEERS,
+        default=[*OURS[1:], *PEERS],
+        help="what to time",
+    )
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="the workloads")
+    parser.add_argument("--slots", type=int, default=1, help="the batch size, in streams")
     parser.add_argument("--repeats", type=int, default=3, help="chunks, and blocks of speech")
-    parser.add_argument("--solver-steps", type=int, default=10)
-    parser.add_argument("--window", type=int, default=256)
+    parser.add_argument("--solver-steps", type=int, default=10, help="diffusion steps a frame")
+    parser.add_argument(
+        "--window", type=int, default=256, help="the attention window, in positions"
+    )
     parser.add_argument("--patience", type=int, default=1200, help="seconds for a variant")
     parser.add_argument("--json", action="store_true", help="end on one JSON line")
     parser.add_argument("--only", help=argparse.SUPPRESS)

@@ -23,9 +23,7 @@ class Peer:
         self.options: dict[str, Any] = {}
         if mode == "compiled":
             parts = self.model.model
-            if (
-                self.device == "cuda"
-            ):  # With a static cache, `generate` compiles the backbone itself.
+            if self.device == "cuda":  # With a static cache, `generate` compiles the backbone.
                 self.options["cache_implementation"] = "static"
                 parts.diffusion_head.compile(mode="reduce-overhead")
             else:  # Region by region, so that like layers compile once.
@@ -38,7 +36,7 @@ class Peer:
         return time.perf_counter()
 
     def frame_ms(self, steps: int, frames: int) -> float:
-        """Its own generation loop, kept from stopping."""
+        """Times transformers' own generation loop, kept from stopping."""
         config, times = self.model.config, []
 
         def go_on(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -61,18 +59,18 @@ class Peer:
         return 1000 * float(np.median(np.diff(times[_WARM_UP:])))
 
     def chunk_ms(self, samples: np.ndarray, tokens: int, chunks: int) -> float:
-        """transformers has no streaming ASR, so this is the same work on its modules and caches."""
+        """Times the work of streaming ASR on transformers' modules, since it has no such loop."""
         parts = self.model.model
         audio = torch.tensor(samples)[None, None].to(self.device, self.dtype)
         embed, cache, times = parts.language_model.embed_tokens, transformers.DynamicCache(), []
-        sound = meaning = None
+        acoustic = semantic = None
         for _ in range(_WARM_UP - 1 + chunks):
             started = self.now()
-            pasts = [x and x.padding_cache for x in (sound, meaning)]
-            sound = parts.audio_tower.encode(audio, pasts[0], use_cache=True, sample=False)
-            meaning = parts.semantic_tokenizer_encoder(audio, pasts[1], use_cache=True)
-            frames = parts.multi_modal_projector(sound.latents) + parts.semantic_connector(
-                meaning.latents
+            pasts = [x and x.padding_cache for x in (acoustic, semantic)]
+            acoustic = parts.audio_tower.encode(audio, pasts[0], use_cache=True, sample=False)
+            semantic = parts.semantic_tokenizer_encoder(audio, pasts[1], use_cache=True)
+            frames = parts.multi_modal_projector(acoustic.latents) + parts.semantic_connector(
+                semantic.latents
             )
             special_tokens = embed(torch.arange(3, device=self.device))[None]
             inputs = torch.cat([special_tokens[:, :2], frames, special_tokens[:, 2:]], dim=1)

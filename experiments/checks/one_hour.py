@@ -1,4 +1,4 @@
-"""Streams an hour in each direction, and compares its end with its start.
+"""Streams an hour of ASR and an hour of TTS, and compares its end with its start.
 
     python experiments/checks/one_hour.py runs/quickstart/export/unistream \
         runs/quickstart/corpus/data test-words
@@ -18,7 +18,6 @@ import numpy as np
 
 import unistream_jax as us
 from unistream_jax.audio.timebase import FRAME_RATE, SAMPLE_RATE
-from unistream_jax.data.shards import DataSet
 from unistream_jax.evaluation import metrics
 from unistream_jax.evaluation.protocols import PROTOCOLS
 
@@ -28,10 +27,10 @@ def resident_mb() -> float:
 
 
 def watch(name: str, start: Callable[[], Iterator[float]]) -> None:
-    """A stream yields the seconds of audio that each piece of its work covered."""
+    """Times a stream, which yields the seconds of audio that each piece of its work covered."""
 
     def advance(stream: Iterator[float], seconds: float) -> float:
-        """Milliseconds a frame."""
+        """Returns the milliseconds per frame."""
         started, covered = time.perf_counter(), 0.0
         while covered < seconds and (more := next(stream, None)) is not None:
             covered += more
@@ -51,10 +50,11 @@ def watch(name: str, start: Callable[[], Iterator[float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name in ("model", "data", "split"):
-        parser.add_argument(name)
+    parser.add_argument("model", help="a Uni-Stream model folder")
+    parser.add_argument("data", help="a prepared data set")
+    parser.add_argument("split", help="the split whose utterances are streamed")
     options = parser.parse_args()
-    model, split = us.load(options.model), DataSet(options.data)[options.split]
+    model, split = us.unistream.load(options.model), us.DataSet(options.data)[options.split]
     indices, seconds = [], 0.0
     for index in itertools.cycle(range(len(split))):
         if seconds >= 300:
@@ -64,30 +64,28 @@ def main() -> None:
     texts = [split.labels[n].text for n in indices]
     transcripts: list[list[list[str]]] = []
 
-    def listen() -> Iterator[float]:
+    def asr() -> Iterator[float]:
         session = model.listen()
-        transcripts.append(heard := [[] for _ in range(12)])
-        for clip in [*clips * len(heard), None]:
+        transcripts.append(words := [[] for _ in range(12)])
+        for clip in [*clips * len(words), None]:
             for word in session.close() if clip is None else session.feed(clip, SAMPLE_RATE):
-                heard[min(int(word.end // seconds), len(heard) - 1)].append(word.text)
+                words[min(int(word.end // seconds), len(words) - 1)].append(word.text)
             if clip is not None:
                 yield len(clip) / SAMPLE_RATE
 
-    def speak() -> Iterator[float]:
+    def tts() -> Iterator[float]:
         session = model.speak((clips[0], SAMPLE_RATE))
         for text in itertools.cycle(texts):
             if session.seconds_spoken >= 3600:
                 return
             yield sum(map(len, session.feed(text + " "))) / SAMPLE_RATE
 
-    watch("listen", listen)
-    heard = transcripts[0]
-    errors = (PROTOCOLS["plain"].errors(" ".join(texts), " ".join(heard[n])) for n in (0, -1))
-    print(
-        "WER over the first and the last five minutes:",
-        *(metrics.scores([x])["wer"] for x in errors),
-    )
-    watch("speak", speak)
+    watch("ASR", asr)
+    words = transcripts[0]
+    errors = (PROTOCOLS["plain"].errors(" ".join(texts), " ".join(words[n])) for n in (0, -1))
+    first, last = (metrics.scores([x])["wer"] for x in errors)
+    print(f"WER over the first five minutes: {first}; over the last five: {last}")
+    watch("TTS", tts)
 
 
 if __name__ == "__main__":

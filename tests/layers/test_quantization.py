@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from unistream_jax.layers.quantization import quantized, times_rows
+from unistream_jax.layers.quantization import InferenceKernel
 
 
 @pytest.mark.parametrize("batch", [1, 2, 65])
@@ -10,6 +10,7 @@ from unistream_jax.layers.quantization import quantized, times_rows
 def test_every_route_gives_the_product(batch, kind, error):
     rng = np.random.default_rng(batch)
     x, rows = (rng.standard_normal(shape, np.float32) for shape in [(batch, 512), (1024, 512)])
-    stored = quantized(rows) if kind == "int8" else [jax.numpy.asarray(rows, kind)]
-    found, exact = jax.jit(times_rows)(x, *stored), x @ rows.T
+    kernel = InferenceKernel.of(rows, jax.numpy.dtype(kind))
+    assert kernel.rows.dtype == kind
+    found, exact = jax.jit(InferenceKernel.project)(kernel, x), x @ rows.T
     assert np.linalg.norm(found - exact) < error * np.linalg.norm(exact)

@@ -15,9 +15,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import toys
 from tests.cyclecodec import toys as codecs
 from tests.flashtts import test_session as flash
+from tests.unistream import toys
 from tests.unistream.test_sessions import CONFIG, NOISE, PARAMS, TEXT, VOICE, model
 from unistream_jax.audio.files import read_audio, write_audio
 from unistream_jax.cyclecodec.session import Codec
@@ -36,7 +36,7 @@ from unistream_jax.weights.model_folder import ModelFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::unistream_jax.CutOffWarning")
 UNISTREAM = model()
-FLASH = FlashTts(ModelFolder(flash.CONFIG, flash.PARAMS, toys.TEXT))
+FLASH = FlashTts(ModelFolder(vars(flash.CONFIG), flash.PARAMS, toys.TEXT))
 SYSTEMS = ["asr", "tts", "flashtts"]
 
 
@@ -191,7 +191,7 @@ def test_ctrl_c_at_any_point_loses_and_repeats_nothing(system):
         ("asr", AsrStep, "__call__"),
         ("asr", jax, "device_get"),
         ("tts", jax, "device_get"),
-        ("tts", TtsStep, "read"),
+        ("tts", TtsStep, "prefill"),
         ("tts", TtsStep, "frames"),
         ("flashtts", TokenStep, "begin"),
         ("flashtts", TokenStep, "advance"),
@@ -296,10 +296,10 @@ def test_a_session_splits_text_into_the_words_of_training(monkeypatch, text, cou
     monkeypatch.setattr(
         TimeAlignedLayout, "open_block", lambda *x: blocks.append(x[3].text) or open_block(*x)
     )
-    session = StreamingModel(ModelFolder(CONFIG, PARAMS, flash.TEXT)).speakers(3).speak()
+    session = StreamingModel(ModelFolder(vars(CONFIG), PARAMS, flash.TEXT)).speakers(3).speak()
     early = [piece for letter in text for piece in session.feed(letter)]
     assert [*session.close()] and (early or count == 3)
-    found, words = blocks[:: len(session._unread)], spoken_words(text)
+    found, words = blocks[:: len(session._pending)], spoken_words(text)
     blocks.clear()
     tokens = [flash.TEXT.encode_word(word) for word in words]
     toys.TTS.build(toys.VOCAB, tokens, range(1, len(words) + 1), len(words))
@@ -315,7 +315,7 @@ def test_a_click_before_the_voice_changes_nothing():
 
 
 def test_a_very_long_word_is_spread_over_blocks():
-    session = StreamingModel(ModelFolder(CONFIG, PARAMS, flash.TEXT)).speakers(3).speak()
+    session = StreamingModel(ModelFolder(vars(CONFIG), PARAMS, flash.TEXT)).speakers(3).speak()
     session.put("z" * 190 + " ")
     spoken = session._block.text[: session._block.text.index(toys.NETWORK.special_tokens.lookahead)]
     assert len(spoken) <= 48 and len(spoken) + sum(map(len, session._words)) == 191
@@ -334,15 +334,15 @@ def test_audio_comes_in_the_forms_that_libraries_give(tmp_path):
 
 
 def test_wrong_arguments_are_refused_with_the_cause_and_the_session_goes_on():
-    listener, speaker = new_pool("asr").listen(), new_pool("tts").speak(VOICE)
+    asr, tts = new_pool("asr").listen(), new_pool("tts").speak(VOICE)
     for call, cause in [
-        (lambda: listener.feed(b"\0\0", 16000), "np.frombuffer"),
-        (lambda: listener.feed("a.wav", 16000), "samples must be an array"),
-        (lambda: listener.feed(NOISE, 16.0), "outside"),
-        (lambda: listener.feed(NOISE, None), "whole number"),
-        (lambda: listener.feed(np.full(9, np.nan), 8000), "NaN"),
-        (lambda: speaker.feed(b"do"), "text must be of type str, not bytes"),
-        (lambda: speaker.feed(["do"]), "text must be of type str, not list"),
+        (lambda: asr.feed(b"\0\0", 16000), "np.frombuffer"),
+        (lambda: asr.feed("a.wav", 16000), "samples must be an array"),
+        (lambda: asr.feed(NOISE, 16.0), "outside"),
+        (lambda: asr.feed(NOISE, None), "whole number"),
+        (lambda: asr.feed(np.full(9, np.nan), 8000), "NaN"),
+        (lambda: tts.feed(b"do"), "text must be of type str, not bytes"),
+        (lambda: tts.feed(["do"]), "text must be of type str, not list"),
         (lambda: UNISTREAM.speak(seed=0.5), "seed must be a whole number"),
         (lambda: FLASH.speak(language=["en"]), "language must be of type str"),
         (lambda: FLASH.speak(sampling=CONFIG.sampling), "of type TokenSampling"),
@@ -352,6 +352,6 @@ def test_wrong_arguments_are_refused_with_the_cause_and_the_session_goes_on():
     ]:
         with pytest.raises(UserError, match=cause):
             call()
-    assert_as_alone(listener.feed(16000.0, stream("asr", 0)) + listener.close(), "asr", 0)
-    assert_as_alone([*speaker.feed(stream("tts", 0)), *speaker.close()], "tts", 0)
+    assert_as_alone(asr.feed(16000.0, stream("asr", 0)) + asr.close(), "asr", 0)
+    assert_as_alone([*tts.feed(stream("tts", 0)), *tts.close()], "tts", 0)
     np.testing.assert_array_equal(FLASH.speaker(flash.VOICE.tolist()), flash.VOICE)

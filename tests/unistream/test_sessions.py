@@ -4,44 +4,49 @@ import functools
 import itertools
 from dataclasses import replace
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
-from tests import toys
+from tests.toys import SPECTRAL, random_weights
+from tests.unistream import toys
 from unistream_jax.audio.timebase import FRAME_SAMPLES
+from unistream_jax.corpus.readers.tones import hum_words
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.layers.attention import Rotation
 from unistream_jax.layers.causal_conv import apply_streaming
+from unistream_jax.layers.network import Head
 from unistream_jax.serving import inference_params
 from unistream_jax.serving.arguments import voice_prompt
 from unistream_jax.serving.tts import TtsRequest
 from unistream_jax.unistream.asr_session import AsrStep
 from unistream_jax.unistream.batches import Example, RowShape, pack_row, stack_rows
+from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.diffusion import solve, solver_times
 from unistream_jax.unistream.layouts import FixedRatioLayout, Kind
 from unistream_jax.unistream.model import Sampling
 from unistream_jax.unistream.objective import hidden_states
 from unistream_jax.unistream.session import StreamingModel
 from unistream_jax.unistream.tts_step import TtsStep
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::unistream_jax.CutOffWarning")
 
 SAMPLING = Sampling(steps=3, temperature=0.0)
-CONFIG = ModelConfig(toys.SPECTRAL, toys.NETWORK, toys.ASR, toys.TTS, SAMPLING)
+CONFIG = ModelConfig(SPECTRAL, toys.NETWORK, toys.ASR, toys.TTS, SAMPLING)
 FIXED = FixedRatioLayout(tokens=3, frames=2, voice_frames=4, window=36)
-PARAMS = toys.random_weights(CONFIG.init_params)
+PARAMS = random_weights(ModelFolder(vars(CONFIG)).init_params)
 # Small latents keep the loop from frame to frame well-conditioned.
 PARAMS["unistream"]["diffusion_head"]["final_proj"]["kernel"] *= 0.1
-MARKERS = toys.NETWORK.special_tokens
+SPECIAL_TOKENS = toys.NETWORK.special_tokens
 NOISE = np.random.default_rng(0).normal(0, 0.05, 200_000).astype(np.float32)
 VOICE = (NOISE[:9000], 24000)
 TEXT = "do re mi fa fa re do"
 
 
 def model(params=PARAMS, **changes):
-    return StreamingModel(ModelFolder(replace(CONFIG, **changes), params, toys.TEXT))
+    return StreamingModel(ModelFolder(vars(replace(CONFIG, **changes)), params, toys.TEXT))
 
 
 def with_rows(rows):
@@ -54,9 +59,7 @@ def with_rows(rows):
 
 @functools.partial(jax.jit, static_argnums=0)
 def tokenizer(method, inputs):
-    return apply_streaming(toys.SPECTRAL.module(), method, PARAMS["speech_tokenizer"], {}, inputs)[
-        0
-    ]
+    return apply_streaming(SPECTRAL.module(), method, PARAMS["speech_tokenizer"], {}, inputs)[0]
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -81,21 +84,59 @@ def record(monkeypatch, step_class, method):
     return outputs
 
 
-@pytest.mark.parametrize("samples", [2 * 3200 + 5, 27 * 3200, 29 * 3200 - 1])
-def test_asr_logits_equal_the_teacher_forced_ones(monkeypatch, samples):
-    steps = record(monkeypatch, AsrStep, "__call__")
-    model().transcribe(NOISE[:samples], 24000)
+def asr_sequence(steps, samples):
+    """Returns the training sequence for what these steps decoded, and its frames."""
     latents = tokenizer("encode", np.pad(NOISE[:samples], (0, -samples % FRAME_SAMPLES))[None])
     speech = np.concatenate(latents, axis=-1)[0]
     tokens = [step.tokens[0, : step.counts[0]].tolist() for step in steps]
     ends = [4 * (index + 1) for index in range(len(steps))]
-    sequence = toys.ASR.build(MARKERS, tokens, ends, len(speech))
+    return toys.ASR.build(SPECIAL_TOKENS, tokens, ends, len(speech)), speech
+
+
+@pytest.mark.parametrize("samples", [2 * 3200 + 5, 27 * 3200, 29 * 3200 - 1])
+def test_asr_logits_equal_the_teacher_forced_ones(monkeypatch, samples):
+    steps = record(monkeypatch, AsrStep, "__call__")
+    model().transcribe(NOISE[:samples], 24000)
+    sequence, speech = asr_sequence(steps, samples)
     logits = teacher_forced(PARAMS, sequence, speech) @ PARAMS["unistream"]["embedding"].T
     forced = np.array(jax.nn.log_softmax(logits))
     expected = [forced[i, t] for i, t in enumerate(sequence.targets) if 0 <= t < toys.TEXT.size]
     found = np.concatenate([step.log_probs[0, : step.counts[0]] for step in steps])
     assert len(found)
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+class Probe(Head):
+    @nn.compact
+    def __call__(self, states):
+        return nn.Dense(3)(states)
+
+
+@pytest.mark.parametrize("samples", [2 * 3200 + 5, 27 * 3200, 29 * 3200 - 1])
+def test_hidden_states_are_the_objectives_at_each_speech_frame(monkeypatch, samples):
+    head = random_weights(Probe(32).init_params)
+    folder = ModelFolder(vars(CONFIG), PARAMS, toys.TEXT).with_network("head.x", Probe(32), head)
+    loaded, steps = StreamingModel(folder), record(monkeypatch, AsrStep, "__call__")
+    states = loaded.hidden_states(NOISE[:samples], 24000)
+    sequence, speech = asr_sequence(steps, samples)
+    batch = {"asr": stack_rows([pack_row([Example(0, sequence, speech)], RowShape(128, 128, 0))])}
+    objective = replace(toys.objective(), latent_noise=0.0)
+    expected = jax.jit(
+        lambda: (
+            objective.forward(PARAMS["unistream"], {}, batch, jax.random.key(0), True)[
+                1
+            ].hidden_states
+        )
+    )()
+    expected = np.stack(expected["asr"])[:, 0, batch["asr"].kinds[0] == Kind.SPEECH]
+    assert states.shape == (2, -(-samples // FRAME_SAMPLES), 32)
+    np.testing.assert_allclose(states, expected, atol=1e-3)
+    outputs = expected[-1] @ head["Dense_0"]["kernel"] + head["Dense_0"]["bias"]
+    np.testing.assert_allclose(loaded.heads["x"](states[-1]), outputs, atol=1e-3)
+
+
+def test_an_empty_clip_has_no_hidden_states():
+    assert model().hidden_states((np.zeros(0), 24000)).shape == (2, 0, 32)
 
 
 @pytest.mark.parametrize("layout", [toys.TTS, FIXED], ids=lambda layout: layout.kind)
@@ -155,13 +196,13 @@ def test_words_do_not_depend_on_chunks(rate):
 @pytest.mark.parametrize("layout", [toys.TTS, FIXED], ids=lambda layout: layout.kind)
 def test_audio_does_not_depend_on_pieces_and_starts_before_the_text_ends(layout):
     noisy = replace(SAMPLING, temperature=1.0)
-    speaker = model(tts=layout, sampling=noisy)
-    session = speaker.speak(VOICE)
+    tts = model(tts=layout, sampling=noisy)
+    session = tts.speak(VOICE)
     early = [chunk for letter in TEXT for chunk in session.feed(letter)]
     audio = np.concatenate([*early, *session.close()])
     assert early and len(audio) % FRAME_SAMPLES == 0
-    np.testing.assert_array_equal(audio, speaker.synthesize(TEXT, VOICE))
-    assert not np.array_equal(audio, speaker.synthesize(TEXT, VOICE, seed=1))
+    np.testing.assert_array_equal(audio, tts.synthesize(TEXT, VOICE))
+    assert not np.array_equal(audio, tts.synthesize(TEXT, VOICE, seed=1))
 
 
 def test_text_is_kept_when_its_audio_is_not_taken_and_when_a_piece_is_refused():
@@ -187,7 +228,11 @@ def test_nothing_compiles_after_warm_up_over_50_new_lengths(compilations):
 def test_a_model_that_never_stops_is_cut_off_and_says_so():
     table = PARAMS["unistream"]["embedding"]
     params = with_rows(
-        {MARKERS.speech_end: table[MARKERS.frame], MARKERS.chunk_end: 0, MARKERS.eos: 0}
+        {
+            SPECIAL_TOKENS.speech_end: table[SPECIAL_TOKENS.frame],
+            SPECIAL_TOKENS.chunk_end: 0,
+            SPECIAL_TOKENS.eos: 0,
+        }
     )
     for count, end in itertools.product(range(1, 6), ["", "."]):  # The last word gets its block.
         with pytest.warns(CutOffWarning, match="did not stop speaking"):
@@ -202,18 +247,18 @@ def test_a_model_that_never_stops_is_cut_off_and_says_so():
 
 
 def test_empty_and_closed_sessions():
-    listener, speaker = model().listen(), model().speak()
-    assert listener.feed(np.zeros(0), 24000) + listener.close() + listener.close() == []
-    assert [*speaker.feed(" ... "), *speaker.close(), *speaker.close()] == []
-    for feed in (lambda: listener.feed(NOISE, 24000), lambda: speaker.feed("do")):
+    asr, tts = model().listen(), model().speak()
+    assert asr.feed(np.zeros(0), 24000) + asr.close() + asr.close() == []
+    assert [*tts.feed(" ... "), *tts.close(), *tts.close()] == []
+    for feed in (lambda: asr.feed(NOISE, 24000), lambda: tts.feed("do")):
         with pytest.raises(UserError, match="closed"):
             feed()
 
 
 def test_a_specialist_refuses_the_other_task():
-    with pytest.raises(UserError, match="not trained to speak"):
+    with pytest.raises(UserError, match="not trained for TTS"):
         model(tts=None).speak()
-    with pytest.raises(UserError, match="not trained to transcribe"):
+    with pytest.raises(UserError, match="not trained for ASR"):
         model(asr=None).listen()
 
 
@@ -232,37 +277,41 @@ def test_streams_in_a_pool_join_and_leave_and_get_what_they_would_alone(compilat
         NOISE[n : n + length] for n, length in enumerate([50_000, 900, 0, 90_000, 30_000, 23_000])
     ]
     texts = ["do re mi fa fa", "re", "fly", "", TEXT, "mi do"]
-    orders = [
+    requests = [
         TtsRequest(text, (NOISE[n : n + 9000], 24000) if n % 2 else None)
         for n, text in enumerate(texts)
     ]
     shared.warm_up(3)
     compilations.clear()
-    heard = list(shared.transcribe_all((np.array_split(clip, 5) for clip in clips), 3))
-    spoken = list(shared.synthesize_all(orders, 3, seed=5))
-    assert not compilations and "cannot say 'fly'" in str(spoken[2].error)
-    for clip, result in zip(clips, heard, strict=True):
+    transcribed = list(shared.transcribe_all((np.array_split(clip, 5) for clip in clips), 3))
+    synthesized = list(shared.synthesize_all(requests, 3, seed=5))
+    assert not compilations and "cannot say 'fly'" in str(synthesized[2].error)
+    for clip, result in zip(clips, transcribed, strict=True):
         alone = shared.transcribe(clip, 24000)
         assert [(w.text, w.emitted) for w in result.output] == [(w.text, w.emitted) for w in alone]
-    for order, result in zip(orders[:2] + orders[3:], spoken[:2] + spoken[3:], strict=True):
-        alone = shared.synthesize(order.text, order.voice, seed=5)
+    for request, result in zip(
+        requests[:2] + requests[3:], synthesized[:2] + synthesized[3:], strict=True
+    ):
+        alone = shared.synthesize(request.text, request.voice, seed=5)
         np.testing.assert_allclose(np.concatenate([[], *result.output]), alone, atol=0.02)
 
 
 def test_200_sessions_half_of_them_abandoned_leave_no_slot_or_memory_behind():
     shared = model()
     listeners, speakers = shared.listeners(3), shared.speakers(3)
+    alone = shared.transcribe(NOISE[:30_000], 24000)
+    samples = len(shared.synthesize("do re mi fa", VOICE))
 
     def traffic(count):
         for n in range(count):
-            listener, speaker = listeners.listen(), speakers.speak(VOICE)
-            listener.feed(NOISE[:30_000], 24000)
-            next(speaker.feed("do re mi fa "))
+            asr, tts = listeners.listen(), speakers.speak(VOICE)
+            words, first = asr.feed(NOISE[:30_000], 24000), next(tts.feed("do re mi fa "))
             if n % 2:
-                assert listener.close() is not None and list(speaker.close())
+                assert [w.text for w in words + asr.close()] == [w.text for w in alone] != []
+                assert len(first) + sum(map(len, tts.close())) == samples
             elif n % 4:
-                listener.cancel()
-        del listener, speaker
+                asr.cancel()
+        del asr, tts
         return listeners.free_slots, speakers.free_slots, sum(x.nbytes for x in jax.live_arrays())
 
     assert traffic(2) == traffic(100) and listeners.free_slots == 3
@@ -278,6 +327,13 @@ def test_a_voice_is_encoded_once(monkeypatch):
     np.testing.assert_array_equal(first, again)
     assert not np.array_equal(first, shared.synthesize("do", (NOISE[5:9005], 24000)))
     assert len(calls) == 2
+
+
+def test_speech_beyond_the_longest_prompt_never_reaches_the_model():
+    long = np.tile(hum_words("", ["fa"] * 3, "low", np.random.default_rng(0)).audio, 45)
+    one, other = (model().prompts.get((x, 24000), True) for x in (long, np.tile(long, 2)))
+    assert one.length == len(toys.TTS.prefix(toys.VOCAB, toys.TTS.voice_frames))
+    jax.tree.map(np.testing.assert_array_equal, one, other)
 
 
 def test_text_that_would_leave_the_window_before_it_is_spoken_is_refused():
@@ -297,35 +353,46 @@ def test_distances_stay_exact_after_months_of_a_stream():
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-def test_narrow_weights_give_nearly_the_same_logits(precision, monkeypatch):
-    monkeypatch.setattr(inference_params, "SMALLEST_NARROWED", 1)
+def test_quantized_weights_give_nearly_the_same_logits(precision, monkeypatch):
+    monkeypatch.setattr(inference_params, "MIN_QUANTIZED_SIDE", 1)
     weights = inference_params.inference_params(PARAMS["unistream"], precision)
-    assert weights["backbone"]["layer_1"]["mlp"]["gate_up_proj"]["rows"].dtype == precision
+    assert weights["backbone"]["layer_1"]["mlp"]["gate_up_proj"]["kernel"].rows.dtype == precision
     logits = jax.jit(lambda params: toys.MODEL.with_params(params)(np.array([[3]])))
     found, exact = logits(weights), logits(PARAMS["unistream"])
     assert 0 < np.linalg.norm(found - exact) < 0.03 * np.linalg.norm(exact)
 
 
+def first_steps(model):
+    """Returns the ASR states of a first block, and the first TTS frame's latent and stop logits.
+
+    Nothing in them has passed an argmax, so rounding cannot send them another way.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        calls = record(patch, TtsStep, "frames")
+        next(model.speak(VOICE).feed(TEXT))
+    return (
+        model.hidden_states(NOISE[:9000], 24000),
+        calls[0].latents[0, 0],
+        calls[0].stop_logits[0, 0],
+    )
+
+
 @pytest.mark.parametrize("precision, activations", [("int8", "float32"), ("bfloat16", "bfloat16")])
 @pytest.mark.slow
-def test_narrow_sessions_follow_the_exact_ones(precision, activations, monkeypatch):
+def test_low_precision_sessions_follow_the_exact_ones(precision, activations, monkeypatch):
     """The second is what an accelerator runs."""
-
-    def results(model):
-        steps = record(monkeypatch, AsrStep, "__call__")
-        model.transcribe(NOISE[:4000], 24000)
-        return steps[0].log_probs[0, 0], np.std(next(model.speak(VOICE).feed(TEXT)))
-
-    exact = results(model())
-    monkeypatch.setattr(inference_params, "SMALLEST_NARROWED", 1)
+    exact = first_steps(model())
+    monkeypatch.setattr(inference_params, "MIN_QUANTIZED_SIDE", 1)
     monkeypatch.setattr("unistream_jax.unistream.session.activation_dtype", lambda _: activations)
-    found = results(StreamingModel(ModelFolder(CONFIG, PARAMS, toys.TEXT), precision=precision))
-    assert found != exact and found == pytest.approx(exact, rel=0.1)
+    found = first_steps(StreamingModel(ModelFolder(vars(CONFIG), PARAMS, toys.TEXT), "", precision))
+    errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, exact, strict=True)]
+    limits = 0.02, 0.1, 0.05  # Guidance amplifies the latent's error. A wrong weight gives 1.
+    assert all(0 < error < limit for error, limit in zip(errors, limits, strict=True)), errors
 
 
 def test_a_branch_without_weight_is_left_out_and_changes_nothing():
     equal = replace(SAMPLING, voice_guidance=3.0)
-    assert model().speakers(1, equal).model.guidance == (0, 2)
+    assert model().speakers(1, equal).step_fn.guidance == (0, 2)
     nearly = replace(SAMPLING, voice_guidance=3.00001)
     two, three = (model().synthesize("do", VOICE, sampling=x)[:1600] for x in (equal, nearly))
     np.testing.assert_allclose(two, three, atol=1e-2)

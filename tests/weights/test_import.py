@@ -14,18 +14,20 @@ import pytest
 import soundfile
 
 import unistream_jax as us
-from tests import foreign
+from tests import foreign, toys
+from tests.unistream.toys import NETWORK
 from unistream_jax.cli.main import main
 from unistream_jax.layers.causal_conv import apply_streaming
 from unistream_jax.speech.vibevoice import VibeVoiceConfig
+from unistream_jax.unistream.converter import VibeVoiceConverter
 from unistream_jax.unistream.layouts import Kind, Vocabulary
-from unistream_jax.unistream.parity import verify_import
 from unistream_jax.unistream.presets import PRESETS
 from unistream_jax.weights import tensor_files
 from unistream_jax.weights.exporting import export_to_transformers
-from unistream_jax.weights.foreign_tensors import links
+from unistream_jax.weights.foreign_config import Converter
 from unistream_jax.weights.importing import open_checkpoint
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
+from unistream_jax.weights.verification import verify_import
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -79,7 +81,7 @@ def loads_whole(loader, folder):
 
 @pytest.mark.slow
 def test_every_module_and_eight_generated_frames_match_transformers(source, imported):
-    errors = verify_import(imported, str(source), "transformers_tts")
+    errors = verify_import(imported, str(source), VibeVoiceConverter("transformers_tts", True))
     assert len(errors) == 7 and all(0 < error < 1e-4 for error in errors.values()), errors
 
 
@@ -87,7 +89,7 @@ def test_the_asr_model_matches_transformers_and_keeps_its_latents_unscaled(tts, 
     asr = foreign.vibevoice_asr(tts)
     source = foreign.save(asr, tmp_path / "source")
     ours, back = round_trip(source, tmp_path)
-    errors = verify_import(ours, str(source), "transformers_asr")
+    errors = verify_import(ours, str(source), VibeVoiceConverter("transformers_asr", False))
     assert len(errors) == 4 and max(errors.values()) < 1e-4, errors
     again = loads_whole(transformers.VibeVoiceAsrForConditionalGeneration, back)
     assert_same_bits(again.state_dict(), asr.state_dict())
@@ -116,8 +118,8 @@ def test_llama_with_scaled_rotations_and_a_head_of_its_own(tmp_path):
     config = transformers.LlamaConfig(**foreign.TEXT_MODEL | changes)
     source = foreign.save(foreign.randomized(transformers.LlamaForCausalLM(config)), tmp_path / "s")
     ours, back = round_trip(source, tmp_path)
-    assert verify_import(ours, str(source), "text")["logits"] < 1e-4
-    assert verify_import(ours, str(back), "text")["logits"] < 1e-4
+    assert verify_import(ours, str(source), Converter())["logits"] < 1e-4
+    assert verify_import(ours, str(back), Converter())["logits"] < 1e-4
     assert_same_bits(foreign.read_tensors(back), foreign.read_tensors(source))
 
 
@@ -129,14 +131,14 @@ def test_import_then_export_returns_every_bit(source, tmp_path, monkeypatch, dty
     ours, back = round_trip(copy, tmp_path)
     assert_same_bits(foreign.read_tensors(back), tensors)
     assert loads_whole(transformers.VibeVoiceForConditionalGeneration, back).dtype == dtype
-    assert open_checkpoint(str(back)).model.config == ModelFolder.open(ours).config
+    assert open_checkpoint(str(back)).model.parts == ModelFolder.open(ours).parts
 
 
 def test_the_original_tts_layout_gives_the_same_model(source, imported, tmp_path):
     tensors = foreign.read_tensors(source)
     original = foreign.save_original(tmp_path / "o", tensors, "VibeVoiceForConditionalGeneration")
     ours, back = round_trip(original, tmp_path)
-    assert ModelFolder.open(ours).config == ModelFolder.open(imported).config
+    assert ModelFolder.open(ours).parts == ModelFolder.open(imported).parts
     assert_same_bits(foreign.read_tensors(back), tensors)
 
 
@@ -193,7 +195,7 @@ def edit_config(section, **changes):
         (edit_tensors(lambda t: t | {"model.extra": t[NORM]}), "model.extra is not part of"),
         (edit_tensors(lambda t: t | {NORM: t[NORM][:5]}), "(5,), but the config needs it (32,)"),
         (edit_tensors(lambda t: t | {NORM: t[NORM].to(torch.int8)}), "is I8"),
-        (edit_config(None, model_type="gpt2"), "model_type: Input should be 'vibevoice'"),
+        (edit_config(None, model_type="gpt2"), "model_type must be one of vibevoice, "),
         (edit_config("text_config", hidden_act="gelu"), "text_config: hidden_act"),
         (edit_config("text_config", rope_parameters={"rope_type": "yarn"}), "rope_type"),
         (edit_config("text_config", vocab_size=100), "has rows for 100 tokens"),
@@ -221,8 +223,9 @@ def test_import_needs_no_torch(source, tmp_path):
 
 
 def test_the_preset_accounts_for_the_released_checkpoint():
-    places = links(ModelConfig(VibeVoiceConfig(), PRESETS["1.5b"]), "original")
-    shapes = {name: link.theirs for link in places.values() for name in link.names}
+    parts = {"speech_tokenizer": VibeVoiceConfig(), "unistream": PRESETS["1.5b"]}
+    places = VibeVoiceConverter("original", tts=True).links(parts)
+    shapes = {name: link.torch_shape for link in places.values() for name in link.names}
     assert len(shapes) == 1204
     assert sum(int(np.prod(shape)) for shape in shapes.values()) == 2_704_021_987
     if listing := os.environ.get("UNISTREAM_TEST_TENSORS"):
@@ -234,7 +237,7 @@ def test_the_preset_accounts_for_the_released_checkpoint():
 
 def test_the_tokenizer_streams_as_it_runs_offline(imported):
     folder = ModelFolder.open(imported)
-    module, params = folder.config.speech_tokenizer.module(), folder.params["speech_tokenizer"]
+    module, params = folder.parts["speech_tokenizer"].module(), folder.params["speech_tokenizer"]
     run = jax.jit(
         lambda method, *inputs: apply_streaming(module, method, params, *inputs), static_argnums=0
     )
@@ -250,9 +253,9 @@ def test_the_tokenizer_streams_as_it_runs_offline(imported):
 
 def test_the_stock_prompt_is_the_authors(imported):
     folder = ModelFolder.open(imported)
-    vocab = Vocabulary(folder.config.unistream.special_tokens, folder.text)
+    vocab = Vocabulary(folder.parts["unistream"].special_tokens, folder.text)
     words = [folder.text.encode_word(word) for word in ("do", "<|end|>", "fa.")]
-    sequence = folder.config.tts.build(vocab, words, [1, 1, 1], 1, voice_frames=2)
+    sequence = folder.parts["tts"].build(vocab, words, [1, 1, 1], 1, voice_frames=2)
     bpe = foreign.tokenizer()
     bpe.encode_special_tokens = True
     before = (
@@ -263,7 +266,7 @@ def test_the_stock_prompt_is_the_authors(imported):
     expected = [*bpe.encode(before).ids, 323, 325, 325, 324, *bpe.encode(after).ids, 323, 325, 324]
     assert sequence.tokens == expected and sequence.kinds.count(Kind.VOICE) == 2
     assert (
-        folder.config.tts.build(vocab, words, [1] * 3, 1, with_text=False).tokens == expected[-3:]
+        folder.parts["tts"].build(vocab, words, [1] * 3, 1, with_text=False).tokens == expected[-3:]
     )
 
 
@@ -279,13 +282,39 @@ def test_an_imported_model_speaks_once_its_text_has_ended(imported, tmp_path):
     )
     with pytest.raises(us.UserError, match="at most 819 tokens"):
         model.speak().feed("do " * 820)
-    with pytest.raises(us.UserError, match="not trained to transcribe"):
+    with pytest.raises(us.UserError, match="not trained for ASR"):
         model.listen()
 
 
 def test_a_spectral_model_has_no_transformers_layout(tmp_path):
-    from tests import toys
-
-    model = ModelFolder.abstract(ModelConfig(toys.SPECTRAL, toys.NETWORK), toys.TEXT)
+    model = ModelFolder.abstract(
+        {"speech_tokenizer": toys.SPECTRAL, "unistream": NETWORK}, toys.TEXT
+    )
     with pytest.raises(us.UserError, match="only a model with the vibevoice tokenizer"):
         export_to_transformers(model, tmp_path)
+
+
+def test_an_export_leaves_custom_heads_out(imported, source, tmp_path):
+    class Emotion(us.Head):
+        pass
+
+    model = ModelFolder.open(imported).with_network("head.emotion", Emotion(32), {"w": np.ones(3)})
+    export_to_transformers(model, tmp_path / "back")
+    assert_same_bits(foreign.read_tensors(tmp_path / "back"), foreign.read_tensors(source))
+
+
+def test_a_text_model_is_imported_verified_and_exported_without_any_system(tmp_path):
+    config = transformers.Qwen2Config(**foreign.TEXT_MODEL)
+    source = foreign.save(foreign.randomized(transformers.Qwen2ForCausalLM(config)), tmp_path / "s")
+    program = """
+import sys
+for system in ("unistream", "cyclecodec", "flashtts"):
+    sys.modules[f"unistream_jax.{system}"] = None
+from unistream_jax.cli.weights import Export, Import
+source, ours, back = sys.argv[1:]
+Import(source, ours, verify=True).run()
+Export(ours, back).run()
+"""
+    folders = source, tmp_path / "ours", tmp_path / "back"
+    subprocess.run([sys.executable, "-c", program, *folders], check=True)
+    assert_same_bits(foreign.read_tensors(tmp_path / "back"), foreign.read_tensors(source))

@@ -1,4 +1,4 @@
-"""`unistream speak`"""
+"""The command `unistream speak`."""
 
 import codecs
 import os
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Speak(SamplingOptions):
-    """Turn text into speech, starting before the text has ended."""
+    """Synthesize speech from text (TTS), starting before the text has ended."""
 
     model: str
     """A model folder."""
@@ -27,10 +27,11 @@ class Speak(SamplingOptions):
     voice: Path | None = None
     """A recording of the voice to imitate; for FlashTTS, also a speaker vector as .npy."""
     text: str | None = None
-    """Without it, standard input is read as it arrives."""
+    """The text to synthesize. Without it, standard input is read as it arrives."""
     seed: int = 0
+    """The seed of the sampling noise."""
     precision: str = "auto"
-    """Of the weights: float32, bfloat16 or int8. By default bfloat16 on an accelerator."""
+    """The weights' type: float32, bfloat16, int8, or auto for bfloat16 on an accelerator."""
     language: str | None = None
     """A tag such as en or zh. It decides how numbers are read, and FlashTTS's accent."""
 

@@ -1,4 +1,4 @@
-"""`unistream transcribe`"""
+"""The command `unistream transcribe`."""
 
 from __future__ import annotations
 
@@ -21,20 +21,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Transcribe:
-    """Print what is said in each audio file, a line per file."""
+    """Transcribe audio files (ASR), and print a line for each."""
 
     files: Positional[tuple[Path, ...]]
     """Audio or video files. A dash reads 16-bit little-endian mono PCM from standard input."""
     model: str
     """A model folder."""
     json: FlagCreatePairsOff[bool] = False
-    """Print JSON lines with word times."""
+    """Print JSON lines with word timestamps in seconds."""
     rate: int | None = None
-    """Of standard input: by default 16000, or 24000 for what `--out -` of this program wrote."""
+    """Standard input's sample rate in Hz: by default 16000, or 24000 for audio from `--out -`."""
     precision: str = "auto"
-    """Of the weights: float32, bfloat16 or int8. By default bfloat16 on an accelerator."""
+    """The weights' type: float32, bfloat16, int8, or auto for bfloat16 on an accelerator."""
     slots: int | None = None
-    """Files to transcribe at once, as one batch; by default up to 16."""
+    """The batch size, in files; by default up to 16."""
 
     def run(self) -> int:
         if not self.files:

@@ -1,1 +1,1 @@
-"""What the systems' sessions share: pools, slots and inference weights."""
+"""What the systems share at inference: loaded models, sessions and continuous batching."""

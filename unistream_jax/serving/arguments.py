@@ -17,10 +17,13 @@ from unistream_jax.errors import UserError
 from unistream_jax.locations import locate
 
 Audio = str | PathLike[str] | tuple[ArrayLike, int] | tuple[int, ArrayLike] | Mapping[str, Any]
+Voice = Audio
+MIN_SECONDS, MAX_SECONDS = 0.3, 3600  # These bound a voice prompt's recording.
+_SILENT_PEAK = 1e-3
 
 
 def audio_source(audio: Audio, name: str) -> Path | tuple[np.ndarray, int]:
-    """A file, or samples and their rate. A mapping is an audio column of Hugging Face Datasets."""
+    """Returns a file, or samples and their rate. A mapping is a Hugging Face `Audio` value."""
     if isinstance(audio, str | PathLike):
         return locate(audio)
     if (pair := _pair(audio)) is None:
@@ -30,17 +33,18 @@ def audio_source(audio: Audio, name: str) -> Path | tuple[np.ndarray, int]:
 
 
 def whole_clip(samples: Any, rate: Any) -> tuple[np.ndarray, int]:
+    """Returns the samples with time as their first axis, and their rate."""
     samples, rate = samples_and_rate(samples, rate)
     return samples.T if has_channels_first(samples) else samples, rate
 
 
 def has_channels_first(samples: np.ndarray) -> bool:
-    """Whether it can only be `[channels, time]`, as torchaudio and librosa give."""
+    """Returns whether the array can only be `[channels, time]`, as torchaudio and librosa give."""
     return samples.ndim == 2 and len(samples) <= MAX_CHANNELS < samples.shape[1]
 
 
 def samples_and_rate(samples: Any, rate: Any) -> tuple[np.ndarray, int]:
-    """They may come in either order, since SciPy and Gradio give the rate first."""
+    """Returns an array and its rate from either order, as SciPy and Gradio put the rate first."""
     if rate is None and (pair := _pair(samples)):
         samples, rate = pair
     if _is_number(samples) and not _is_number(rate):
@@ -84,19 +88,13 @@ def _described(value: Any) -> str:
     return repr(value) if value is None or _is_number(value) else type(value).__name__
 
 
-Voice = Audio
-
-MIN_SECONDS, MAX_SECONDS = 0.3, 3600
-_SILENT_PEAK = 1e-3
-
-
 def voice_prompt(voice: Voice, max_frames: int) -> Samples:
-    """The recording's speech without its long pauses, at -25 dBFS, cut to `max_frames`."""
+    """Returns a recording's speech without its long pauses, at -25 dBFS, cut to `max_frames`."""
     return prompt_of(*read_voice(voice), max_frames)
 
 
 def read_voice(voice: Voice) -> tuple[Samples, str]:
-    """The whole recording, and its name in messages."""
+    """Returns the whole recording, and its name in messages."""
     if isinstance(source := audio_source(voice, "a voice"), tuple):
         return resample(*source), "the voice prompt"
     from unistream_jax.audio.files import read_audio  # Late: arrays need no decoder.
@@ -105,6 +103,7 @@ def read_voice(voice: Voice) -> tuple[Samples, str]:
 
 
 def prompt_of(samples: Samples, origin: str, max_frames: int) -> Samples:
+    """Returns the voice prompt in a recording that has been read already."""
     pieces = speech_pieces(samples, max_frames / FRAME_RATE)
     if not pieces and np.abs(samples).max(initial=0) < _SILENT_PEAK:
         raise UserError(f"{origin}: is silent, so it cannot serve as a voice")

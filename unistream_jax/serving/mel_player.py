@@ -1,4 +1,4 @@
-"""Turns a stream of log-mel frames into audio, with no join between its pieces."""
+"""Turns a stream of log-mel frames into audio, with no seam between chunks."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from unistream_jax.audio import phase
 from unistream_jax.audio.mel import HOP, MEL_BINS
 from unistream_jax.audio.timebase import Samples
+from unistream_jax.compilation import compilation_cache
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
 from unistream_jax.speech.vocoder import Vocoder
 
@@ -31,7 +32,7 @@ def _vocode(
 
 
 class MelPlayer:
-    """Takes centred frames in pieces of any length, and plays `size` of them at a time."""
+    """Takes centred frames in pieces of any length, and vocodes `size` of them at a time."""
 
     def __init__(
         self,
@@ -41,38 +42,45 @@ class MelPlayer:
         delay: int,
     ) -> None:
         self._step, self._state, self._size, self._delay = step, state, size, delay
-        self._held = np.zeros((0, MEL_BINS), np.float32)
-        self._early, self._owed = delay, 0
-        self._made = [np.zeros(0, np.float32)]  # It and `_held` outlast a step that fails.
+        self._frames = np.zeros((0, MEL_BINS), np.float32)
+        self._to_skip, self._due = delay, 0
+        self._chunks = [np.zeros(0, np.float32)]  # It and `_frames` outlast a step that fails.
 
     @classmethod
     def by_phase(cls, rounds: int, size: int) -> Self:
-        """`size` must be a multiple of 10."""
+        """Returns a player that reconstructs the phase. `size` must be a multiple of 10."""
         step = functools.partial(_reconstruct, rounds=rounds)
         return cls(step, phase.silent_state(1), size, phase.DELAY - HOP)
 
     @classmethod
+    @compilation_cache()
     def by_vocoder(cls, vocoder: Vocoder, params: PyTree, size: int) -> Self:
+        """Returns a player that runs a trained vocoder."""
         step = functools.partial(_vocode, vocoder, params)
         return cls(step, _silent_vocoder(vocoder, params), size, 0)
 
     def feed(self, log_mel: LogMel) -> Samples:
-        self._owed += len(log_mel) * HOP
+        """Takes frames, and returns the audio that is ready."""
+        self._due += len(log_mel) * HOP
         return self._play(log_mel)
 
     def close(self) -> Samples:
-        """The rest, so that there are 320 samples for each frame."""
+        """Returns the remaining audio, so that there are 320 samples for each frame."""
         tail = self._delay // HOP
-        tail += -(len(self._held) + tail) % self._size
+        tail += -(len(self._frames) + tail) % self._size
         return self._play(np.zeros((tail, MEL_BINS), np.float32))
 
+    @compilation_cache()
     def _play(self, log_mel: LogMel) -> Samples:
-        self._held = np.concatenate([self._held, log_mel])
-        while len(self._held) >= self._size:
-            state, audio = self._step(self._state, self._held[None, : self._size])
-            self._made.append(np.asarray(audio)[0])
-            self._state, self._held = state, self._held[self._size :]
-        made, self._made = np.concatenate(self._made), self._made[:1]
-        samples, self._early = made[self._early :][: self._owed], max(self._early - len(made), 0)
-        self._owed -= len(samples)
+        self._frames = np.concatenate([self._frames, log_mel])
+        while len(self._frames) >= self._size:
+            state, audio = self._step(self._state, self._frames[None, : self._size])
+            self._chunks.append(np.asarray(audio)[0])
+            self._state, self._frames = state, self._frames[self._size :]
+        joined, self._chunks = np.concatenate(self._chunks), self._chunks[:1]
+        samples, self._to_skip = (
+            joined[self._to_skip :][: self._due],
+            max(self._to_skip - len(joined), 0),
+        )
+        self._due -= len(samples)
         return samples

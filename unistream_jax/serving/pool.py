@@ -18,7 +18,9 @@ from unistream_jax.compilation import compilation_cache
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.serving.arguments import whole_number
 
-# Those whose handlers raise in practice: interrupts, requests to stop, and timeouts.
+MAX_SLOTS = 4096
+_WAITING_PER_SLOT = 8  # So many finished streams may wait for an earlier one's result.
+# These signals' handlers raise in practice: interrupts, requests to stop, and timeouts.
 _SIGNALS = (
     *(signal.SIGINT, signal.SIGALRM, signal.SIGTERM, signal.SIGHUP),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGVTALRM, signal.SIGPROF),
@@ -27,7 +29,7 @@ _SIGNALS = (
 
 @contextlib.contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Python's signal handlers run when the block has ended, and not within it."""
+    """Defers Python's signal handlers until the block has ended."""
     if threading.current_thread() is not threading.main_thread():  # Only that one runs them.
         yield
         return
@@ -82,10 +84,6 @@ class StepLock:
                 self._lock.release()
 
 
-MAX_SLOTS = 4096
-_WAITING_PER_SLOT = 8  # Finished streams that may wait for an earlier one's turn.
-
-
 def check_slots(slots: int) -> int:
     if not 1 <= (slots := whole_number(slots, "slots")) <= MAX_SLOTS:
         raise UserError(f"slots must lie in 1..{MAX_SLOTS}, not {slots}")
@@ -93,22 +91,27 @@ def check_slots(slots: int) -> int:
 
 
 def slots_for(streams: int) -> int:
-    """For work that is all there: a power of 2, so that few sizes ever compile."""
+    """Returns a batch size for offline work: a power of 2, so that few sizes ever compile."""
     return min(16, 1 << (max(streams, 1).bit_length() - 1))
 
 
 class Session[Output](abc.ABC):
-    """`put` and `end` only queue input. The pool's `step` does the work, and `take` gives it out.
+    """One stream in a pool.
 
+    `put` and `end` only queue input. The pool's `step` does the work, and `take` returns it.
     Its slot is free again once it has finished, is cancelled, has left its `with` block, or is no
     longer referred to.
+
+    Attributes:
+        fed: The number of samples or characters that it has accepted.
+        finished: Whether all its output has been generated.
+        cut_offs: How often a length limit has stopped the model.
     """
 
     def __init__(self, pool: "Pool") -> None:
         self._pool, self._output = pool, list[Output]()
         self._ended = self.finished = self.left = False
-        self.fed = 0  # The samples or characters that it has accepted.
-        self.cut_offs = self.slot = 0
+        self.fed = self.cut_offs = self.slot = 0
         self._cut_off_message = ""
         pool.admit(self)
 
@@ -121,11 +124,13 @@ class Session[Output](abc.ABC):
     def _end(self) -> None: ...
 
     def end(self) -> None:
+        """Marks the end of the input."""
         with self._pool.lock():
             if not self._ended:
                 self._end()
 
     def take(self) -> list[Output]:
+        """Removes and returns the output that is ready."""
         if self.left:
             self._catch_up()
         # Python handles signals and changes threads at calls, so none may follow the removal.
@@ -133,7 +138,7 @@ class Session[Output](abc.ABC):
         return taken
 
     def cancel(self) -> None:
-        """Gives up whatever has not been made yet."""
+        """Frees the slot, and generates nothing more."""
         with self._pool.lock():
             self._ended = self.finished = True
 
@@ -141,7 +146,7 @@ class Session[Output](abc.ABC):
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        """Ends the input. The rest is made when it is asked for, or when the slot is needed."""
+        """Ends the input. The rest is generated when it is read or when the slot is needed."""
         with self._pool.lock():
             try:
                 self.end()
@@ -158,7 +163,7 @@ class Session[Output](abc.ABC):
             warnings.warn(message, CutOffWarning, stacklevel=2)
 
     def _note_cut_off(self, message: str) -> None:
-        """The warning waits for the end of the step, since a filter may make it an exception."""
+        """Keeps the warning for the end of the step, since a filter may make it an exception."""
         self.cut_offs += 1
         if self.cut_offs == 1:
             self._cut_off_message = message
@@ -177,7 +182,7 @@ class Session[Output](abc.ABC):
 
 
 class Results[Output](Iterator[Output]):
-    """Makes a session's output as it is read. Unlike a generator, it goes on after an exception."""
+    """Computes a session's output as it is read. Unlike a generator, it survives an exception."""
 
     def __init__(self, session: Session[Output]) -> None:
         self._session = session
@@ -195,6 +200,15 @@ class Results[Output](Iterator[Output]):
 
 @dataclass
 class StreamResult[Output]:
+    """The outcome of one stream in a batch.
+
+    Attributes:
+        output: Its words, or its chunks of audio.
+        cut_offs: How often a length limit stopped the model.
+        error: Why its input was refused, if it was.
+        done: Whether the stream has ended.
+    """
+
     output: list[Output] = field(default_factory=list)
     cut_offs: int = 0
     error: UserError | None = None
@@ -205,7 +219,10 @@ Request = tuple[Callable[[], Any], Iterable[tuple[Any, ...]]]  # A start, and ar
 
 
 class Pool[S: Session](abc.ABC):
-    """Any thread may use it. A step runs on the thread that needs it, and serves all sessions."""
+    """A fixed number of slots, whose sessions advance as one batch.
+
+    Any thread may use it. A step runs on the thread that needs it, and serves all sessions.
+    """
 
     def __init__(self, slots: int) -> None:
         self.slots, self.lock = check_slots(slots), StepLock()
@@ -214,15 +231,18 @@ class Pool[S: Session](abc.ABC):
 
     @property
     def sessions(self) -> list[S]:
+        """The sessions that hold a slot."""
         return [
             session for member in self._members if (session := member()) and not session.finished
         ]
 
     @property
     def free_slots(self) -> int:
+        """The number of sessions that may still start."""
         return self.slots - sum(not session.left for session in self.sessions)
 
     def admit(self, session: S) -> None:
+        """Gives a new session a slot."""
         while True:
             with self.lock():
                 taken = {other.slot for other in self.sessions}
@@ -236,7 +256,7 @@ class Pool[S: Session](abc.ABC):
                 self.step()  # Until one that has left its `with` block has finished.
 
     def step(self) -> bool:
-        """Advances every session that is ready, together. False if none was."""
+        """Advances every session that is ready, together, and returns whether any was."""
         with self.lock():
             ready = [session for session in self.sessions if session.ready]
             if self._undelivered:
@@ -250,14 +270,14 @@ class Pool[S: Session](abc.ABC):
 
     @abc.abstractmethod
     def _advance(self, sessions: list[S]) -> None:
-        """Sessions change only after a compiled call has succeeded, so a failed one can rerun."""
+        """Runs a step. Sessions change only once a jitted call succeeds, so it can run again."""
 
-    def _deliver(self, results: Any, share_out: Callable[[Any], None]) -> None:
-        """The state has moved on, so if the wait for `results` fails, the next step resumes it."""
-        self._undelivered = results, share_out
+    def _deliver(self, results: Any, distribute: Callable[[Any], None]) -> None:
+        """Fetches `results` for the sessions. If that fails, the next step tries again."""
+        self._undelivered = results, distribute
         on_host = jax.device_get(results)
         self._undelivered = None
-        share_out(on_host)
+        distribute(on_host)
 
     def serve(self, requests: Iterable[Request]) -> Iterator[StreamResult]:
         """Runs each request to its end, as many at once as fit. Results keep their order."""
@@ -269,7 +289,8 @@ class Pool[S: Session](abc.ABC):
                     break
                 results.append(result := StreamResult[Any]())
                 try:
-                    running.append((request[0](), iter(request[1]), result))
+                    with compilation_cache():
+                        running.append((request[0](), iter(request[1]), result))
                 except UserError as error:
                     result.error, result.done = error, True
             if not results:
@@ -301,10 +322,14 @@ def _supply(session: Any, pieces: Iterator[tuple[Any, ...]], result: StreamResul
 
 @dataclass(frozen=True)
 class RecognizedWord:
-    """Times are seconds into the stream.
+    """A word of a transcript. Its timestamps are in seconds from the start of the stream.
 
-    The model places a word's end only within a block of frames, so `start` and `end` are
-    estimates. `emitted` is exact: how much audio the model had read when it wrote the word.
+    Attributes:
+        text: The word.
+        start: An estimate of its start.
+        end: An estimate of its end, which the model places only within a block of frames.
+        emitted: Exactly how much audio the model had read when it decoded the word.
+        confidence: The product of its tokens' probabilities.
     """
 
     text: str

@@ -13,7 +13,7 @@ from unistream_jax.layers.attention import KVCache
 
 @functools.partial(jax.jit, donate_argnums=0)
 def with_cache_row(cache: KVCache, own: KVCache, row: Int[Array, ""]) -> KVCache:
-    """`own` has one row, and may be shorter if it has not wrapped round. Nothing else remains."""
+    """Replaces a row with the one row of `own`, which may be shorter if it has not wrapped."""
     missing = cache.stored.shape[1] - own.stored.shape[1]
 
     def put(whole: Array, part: Array) -> Array:
@@ -31,14 +31,14 @@ def with_cache_row(cache: KVCache, own: KVCache, row: Int[Array, ""]) -> KVCache
 
 @functools.partial(jax.jit, donate_argnums=0)
 def with_slot(state: PyTree, own: PyTree | None, slot: Int[Array, ""]) -> PyTree:
-    """Without `own`, the slot is cleared."""
+    """Replaces a slot's state with that of a batch of one, or clears it if `own` is None."""
     if own is None:
         return jax.tree.map(lambda whole: whole.at[slot].set(0), state)
     return jax.tree.map(lambda whole, part: whole.at[slot].set(part[0]), state, own)
 
 
 def in_slots(inputs: Mapping[int, PyTree], slots: int) -> PyTree:
-    """Some streams' inputs as one batch on the host. The other slots get zeros."""
+    """Returns some streams' inputs as one batch on the host. The other slots get zeros."""
 
     def batch(*rows: np.ndarray) -> np.ndarray:
         whole = np.zeros((slots, *rows[0].shape), rows[0].dtype)
@@ -49,6 +49,7 @@ def in_slots(inputs: Mapping[int, PyTree], slots: int) -> PyTree:
 
 
 def where_active(active: Bool[Array, " slots"], new: PyTree, old: PyTree) -> PyTree:
+    """Returns the new state for active slots, and the old state for idle ones."""
     if len(active) == 1:  # A step of one stream runs only when that stream is active.
         return new
     return jax.tree.map(

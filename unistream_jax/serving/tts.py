@@ -1,4 +1,4 @@
-"""What the two systems that speak have in common."""
+"""The bases of a TTS model and of its sessions."""
 
 import abc
 import contextlib
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.compilation import compilation_cache
 from unistream_jax.errors import CutOffWarning
 from unistream_jax.serving.arguments import Voice, of_type, whole_number
 from unistream_jax.serving.model import LoadedModel
@@ -20,33 +21,37 @@ _WARMING_UP = threading.Lock()
 
 
 class TtsRequest(NamedTuple):
+    """A text for `synthesize_all`, with its voice prompt and its language tag."""
+
     text: str
     voice: Voice | None = None
     language: str | None = None
 
 
 class BaseTtsSession(Session[Samples]):
-    """The audio depends neither on how the text is cut into pieces, nor on other sessions.
+    """A TTS stream. Its audio depends neither on how the text is split nor on other sessions.
 
-    `feed` and `close` take their text at once, and make audio as their result is iterated.
-    What one result leaves unmade comes out of the next.
+    `feed` and `close` take their text at once, and generate audio as their result is iterated.
+    Audio that is not read from one result comes out of the next.
     """
 
     @property
     @abc.abstractmethod
-    def seconds_spoken(self) -> float: ...
+    def seconds_spoken(self) -> float:
+        """The duration of the audio that it has generated so far."""
 
     @abc.abstractmethod
     def _put(self, text: str) -> None: ...
 
     def put(self, text: str) -> None:
+        """Queues text for the pool's next steps."""
         with self._pool.lock():
             self._require_open()
             self._put(of_type(text, str, "text"))
             self.fed += len(text)
 
     def feed(self, text: str) -> Iterator[Samples]:
-        """Takes any piece of text, even part of a word. Yields 24 kHz audio.
+        """Takes any piece of text, even part of a word, and yields 24 kHz audio.
 
         A piece that is refused is dropped whole, and so is the word that was refused.
         """
@@ -60,6 +65,7 @@ class BaseTtsSession(Session[Samples]):
 
 
 def checked_options(language: str | None, seed: int) -> tuple[str, int]:
+    """Checks a session's options, and returns its language tag, or "" for none, and its seed."""
     tag = "" if language is None else of_type(language, str, "language")
     return tag, whole_number(seed, "seed")
 
@@ -72,42 +78,64 @@ def warming_up() -> Iterator[None]:
 
 
 class TtsModel(LoadedModel, abc.ABC):
+    """A model that can synthesize speech. A subclass implements `speakers` and `warm_up`.
+
+    Attributes:
+        sampling: Its default sampling settings, as a dataclass.
+    """
+
     title = "TTS"
-    sampling: Any  # The model's own settings, as a dataclass.
+    sampling: Any
 
     @abc.abstractmethod
     def speakers(self, slots: int, sampling: Any = None) -> Any:
-        """A pool for up to `slots` streams, each of which starts with its `speak`."""
+        """Returns a pool that batches up to `slots` TTS streams. Its `speak` starts one."""
 
     @abc.abstractmethod
-    def warm_up(self, slots: int = 1) -> None: ...
+    def warm_up(self, slots: int = 1) -> None:
+        """Compiles every step for pools of this size now, so that no stream waits for that."""
 
+    @compilation_cache()
     def speak(
         self, voice: Any = None, *, language: str | None = None, seed: int = 0, sampling: Any = None
     ) -> Any:
-        """Starts a stream of speech like `voice`: an audio file, or a pair (samples, rate)."""
+        """Starts a TTS stream, which takes text with `feed` and ends with `close`.
+
+        Args:
+            voice: The voice prompt: an audio file, or a pair (samples, rate).
+            language: A tag such as `en` or `zh`, which decides how numbers are read.
+            seed: The seed of the sampling noise.
+            sampling: Settings in place of the model's own `sampling`.
+        """
         return self.speakers(1, sampling).speak(voice, language=language, seed=seed)
 
     def synthesize(self, text: str, voice: Any = None, **options: Any) -> Samples:
-        """A whole text through one session. It takes the options of `speak`."""
+        """Returns a whole text as 24 kHz audio. It takes the options of `speak`."""
         session = self.speak(voice, **options)
         return np.concatenate([np.zeros(0, np.float32), *session.feed(text), *session.close()])
 
+    @compilation_cache()
     def synthesize_all(
-        self, orders: Iterable[TtsRequest | str], slots: int, seed: int = 0
+        self, requests: Iterable[TtsRequest | str], slots: int, seed: int = 0
     ) -> Iterator[StreamResult[Samples]]:
-        """An order may be a text alone. One that is refused has its error; the rest go on."""
+        """Yields a result for each request, in order. One that is refused has its `error` set.
+
+        Args:
+            requests: Each is a text, or a tuple (text, voice) or (text, voice, language).
+            slots: How many streams run as one batch.
+            seed: The seed of every stream's sampling noise.
+        """
         pool = self.speakers(slots)
+        typed = (TtsRequest(*x) if isinstance(x, tuple | list) else TtsRequest(x) for x in requests)
         return pool.serve(
             (functools.partial(pool.speak, x.voice, language=x.language, seed=seed), [(x.text,)])
-            for x in (
-                TtsRequest(*x) if isinstance(x, tuple | list) else TtsRequest(x) for x in orders
-            )
+            for x in typed
         )
 
-    def forget_voices(self) -> None:  # noqa: B027
-        """Drops the voice prompts that were kept for reuse, if any are."""
+    def forget_voices(self) -> None:
+        """Drops any cached voice prompts."""
 
     def warm_up_request(self) -> TtsRequest:
+        """Returns a short request that this model accepts."""
         tone = np.sin(np.arange(SAMPLE_RATE) / 20), SAMPLE_RATE
         return TtsRequest(min(self.text.vocabulary or ["a"]), tone)

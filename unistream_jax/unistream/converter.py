@@ -203,7 +203,7 @@ class VibeVoiceConverter(Converter):
         config = model.config(ModelConfig, name)
         tokenizer, network, head = config.speech_tokenizer, config.unistream, config.unistream.head
         if not isinstance(tokenizer, VibeVoiceConfig):
-            raise UserError(f"{name}: transformers can hold only the vibevoice speech tokenizer")
+            raise UserError(f"{name}: transformers holds only a model with the vibevoice tokenizer")
         if head and (head.prediction, head.width) != ("velocity", network.backbone.width):
             raise UserError(
                 f"{name}: transformers' head predicts velocity, at the backbone's width"

@@ -32,7 +32,7 @@ from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.layouts import Vocabulary
 from unistream_jax.unistream.model import Sampling, UniStream
 from unistream_jax.unistream.student import MeanFlowHead
-from unistream_jax.unistream.tts_session import Prompts, TtsPool
+from unistream_jax.unistream.tts_session import PromptCache, TtsPool
 from unistream_jax.unistream.tts_step import TtsStep
 from unistream_jax.weights.model_folder import ModelFolder
 
@@ -71,11 +71,11 @@ class StreamingModel(AsrModel, TtsModel, ResynthesisModel):
             params["speech_tokenizer"] = inference_params(weights, precision)
         elif isinstance(config.speech_tokenizer, SpectralConfig):  # It is too small to quantize.
             params["speech_tokenizer"] = inference_params(weights, "float32")
-            if config.vocoder:
-                self._tokenizer = self._tokenizer.clone(vocoder_config=config.vocoder)
-                params["speech_tokenizer"]["vocoder"] = on_device(folder.params["vocoder"])
         else:  # A user's tokenizer may have any layers, so its weights keep their form.
             params["speech_tokenizer"] = on_device(weights)
+        if config.vocoder and getattr(config.speech_tokenizer, "on_mel", False):
+            self._tokenizer = self._tokenizer.clone(vocoder_config=config.vocoder)
+            params["speech_tokenizer"]["vocoder"] = on_device(folder.params["vocoder"])
 
     def listeners(self, slots: int) -> AsrPool:
         """Returns a pool that batches up to `slots` ASR streams. Its `listen` starts one."""
@@ -139,10 +139,10 @@ class StreamingModel(AsrModel, TtsModel, ResynthesisModel):
         self.prompts.forget_voices()
 
     @functools.cached_property
-    def prompts(self) -> Prompts:
+    def prompts(self) -> PromptCache:
         """The cache of prefilled voice prompts."""
         vocab = Vocabulary(self._network.config.special_tokens, self.text)
-        return Prompts(self._tts_step, self._params, vocab)
+        return PromptCache(self._tts_step, self._params, vocab)
 
     @property
     def _asr_step(self) -> AsrStep:

@@ -1,4 +1,4 @@
-"""The compiled steps of streaming TTS: read some text, or make frames of speech."""
+"""The jitted steps of streaming TTS, which prefill text and generate speech frames."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -22,13 +22,13 @@ from unistream_jax.unistream.layouts import Interleaved, Kind, TtsLayout
 from unistream_jax.unistream.model import DiffusionHead, Sampling, UniStream
 from unistream_jax.unistream.student import MeanFlowHead, linear_velocity
 
-READ_WIDTH = 12  # Longer input takes several calls.
-MAX_FRAMES = 8  # Of one call.
+PREFILL_WIDTH = 12  # Longer input takes several calls.
+MAX_FRAMES = 8  # One call generates at most so many.
 _MAX_UNROLLED = 20
 
 
 class TtsState(NamedTuple):
-    """A slot has a row for each branch."""
+    """A pool's state. Each slot has a row for each guidance branch."""
 
     cache: KVCache
     hidden: Float[Array, "rows width"]
@@ -36,7 +36,7 @@ class TtsState(NamedTuple):
 
 
 class PrefillBatch(NamedTuple):
-    """Each row reads its first `counts` positions."""
+    """The input of one prefill call. Each row uses its first `counts` positions."""
 
     tokens: Int[Any, "rows width"]
     kinds: Int[Any, "rows width"]
@@ -47,7 +47,7 @@ class PrefillBatch(NamedTuple):
 def prefill_batches(
     rows: Sequence[Interleaved], width: int, voice: Float[np.ndarray, "frames _"] | None = None
 ) -> Iterator[PrefillBatch]:
-    """The rows' sequences, `width` positions at a time."""
+    """Yields the rows' sequences, `width` positions at a time."""
     lengths = np.array([len(sequence) for sequence in rows], np.int32)
     tokens, kinds = np.zeros((2, len(rows), -(-lengths.max() // width) * width), np.int32)
     for row in np.flatnonzero(lengths).tolist():
@@ -63,9 +63,11 @@ def prefill_batches(
 
 
 class Controls(NamedTuple):
+    """What each slot is to generate in one call, and the sampling settings."""
+
     seeds: UInt32[Any, " slots"]
     first: Int[Any, " slots"]  # The number of the next frame, which keys its noise.
-    frames: Int[Any, " slots"]  # How many to make at most; 0 for an idle slot.
+    frames: Int[Any, " slots"]  # How many to generate at most; 0 for an idle slot.
     may_end: Bool[Any, " slots"]
     branch_weights: Float[Any, " branches"]
     temperature: Float[Any, ""]
@@ -81,6 +83,8 @@ class Controls(NamedTuple):
 
 
 class Frames(NamedTuple):
+    """What one call generated. Each slot's first `counts` frames are valid."""
+
     audio: Float[Array, "slots frames frame_samples"]
     stop_logits: Float[Array, "slots frames 2"]  # (continue, end), from the full branch alone.
     latents: Float[Array, "slots frames acoustic"]
@@ -94,7 +98,7 @@ def starting_noise(seed: UInt32[Any, ""], frame: Int[Any, ""]) -> Float[Array, "
 
 @dataclass(frozen=True)
 class TtsStep:
-    """Equal steps share their compiled code."""
+    """The jitted TTS steps. Equal steps share their compiled code."""
 
     model: UniStream
     tokenizer: SpeechTokenizer
@@ -112,7 +116,7 @@ class TtsStep:
 
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def start(self, params: PyTree, slots: int, longest_prefix: int) -> TtsState:
-        rows, size = slots * self.branches, longest_prefix + self.layout.window + READ_WIDTH
+        rows, size = slots * self.branches, longest_prefix + self.layout.window + PREFILL_WIDTH
         hidden = jnp.zeros((rows, self.model.config.backbone.width), self.model.dtype)
         latent = jnp.zeros((slots, 1, ACOUSTIC_DIM))
         decoder = empty_state(self.tokenizer, "decode", params["speech_tokenizer"], latent)
@@ -137,37 +141,39 @@ class TtsStep:
         return jax.lax.fori_loop(0, used, encode, (empty, start))[0]
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-    def read_prefix(self, params: PyTree, cache: KVCache, reading: PrefillBatch) -> KVCache:
-        return self._read(params, cache, reading)[1]
+    def prefill_prefix(self, params: PyTree, cache: KVCache, batch: PrefillBatch) -> KVCache:
+        return self._prefill(params, cache, batch)[1]
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-    def read(self, params: PyTree, state: TtsState, reading: PrefillBatch) -> TtsState:
-        hidden, cache = self._read(params, state.cache, reading)
-        hidden = jnp.where(reading.counts[:, None] > 0, hidden, state.hidden)
+    def prefill(self, params: PyTree, state: TtsState, batch: PrefillBatch) -> TtsState:
+        hidden, cache = self._prefill(params, state.cache, batch)
+        hidden = jnp.where(batch.counts[:, None] > 0, hidden, state.hidden)
         return TtsState(cache, hidden, state.decoder)
 
-    def _read(self, params: PyTree, cache: KVCache, reading: PrefillBatch) -> tuple[Array, KVCache]:
+    def _prefill(
+        self, params: PyTree, cache: KVCache, batch: PrefillBatch
+    ) -> tuple[Array, KVCache]:
         model = self.model.with_params(params["unistream"])
-        semantic = jnp.zeros((*reading.tokens.shape, SEMANTIC_DIM))
-        inputs = model.embed(reading.tokens, reading.kinds, reading.acoustic, semantic)
-        return model.prefill(inputs, reading.counts, cache, self.layout.window)
+        semantic = jnp.zeros((*batch.tokens.shape, SEMANTIC_DIM))
+        inputs = model.embed(batch.tokens, batch.kinds, batch.acoustic, semantic)
+        return model.prefill(inputs, batch.counts, cache, self.layout.window)
 
     @functools.partial(jax.jit, static_argnums=(0, 3), donate_argnums=2)
     def frames(
         self, params: PyTree, state: TtsState, solver_steps: int, controls: Controls
     ) -> tuple[TtsState, Frames]:
-        """Frame after frame, until each slot has its count or ends its block, with no host."""
+        """Generates frames on the device, until each slot has its count or ends its block."""
 
-        def active(made: Frames) -> Bool[Array, " slots"]:
-            return (made.counts < controls.frames) & ~made.ended
+        def active(out: Frames) -> Bool[Array, " slots"]:
+            return (out.counts < controls.frames) & ~out.ended
 
         def advance(carry: tuple[Array, TtsState, Frames]) -> tuple[Array, TtsState, Frames]:
-            index, state, made = carry
+            index, state, out = carry
             noise = jax.vmap(starting_noise)(controls.seeds, controls.first + index)
-            state, results = self._frame(params, state, solver_steps, controls, noise, active(made))
-            ends = active(made) & controls.may_end & (results[1][:, 1] > results[1][:, 0])
-            tables = (table.at[:, index].set(x) for table, x in zip(made, results, strict=False))
-            return index + 1, state, Frames(*tables, made.counts + active(made), made.ended | ends)  # type: ignore[call-arg]
+            state, results = self._frame(params, state, solver_steps, controls, noise, active(out))
+            ends = active(out) & controls.may_end & (results[1][:, 1] > results[1][:, 0])
+            tables = (table.at[:, index].set(x) for table, x in zip(out, results, strict=False))
+            return index + 1, state, Frames(*tables, out.counts + active(out), out.ended | ends)  # type: ignore[call-arg]
 
         none, sizes = jnp.zeros_like(controls.frames), (FRAME_SAMPLES, 2, ACOUSTIC_DIM)
         audio, stop_logits, latents = (jnp.zeros((len(none), MAX_FRAMES, size)) for size in sizes)
@@ -183,13 +189,13 @@ class TtsStep:
         noise: Float[Array, "slots acoustic"],
         active: Bool[Array, " slots"],
     ) -> tuple[TtsState, tuple[Array, Array, Array]]:
-        """Guidance, solver, decoder, semantic feedback and the stop logits."""
+        """Samples one latent, decodes it, feeds the frame back, and computes the stop logits."""
         model, start = self.model.with_params(params["unistream"]), controls.temperature * noise
         hidden = state.hidden.reshape(len(active), self.branches, -1)
         if self.student:
-            scaled = self._flowed(params, hidden, start, steps)
+            scaled = self._sample_mean_flow(params, hidden, start, steps)
         else:
-            scaled = self._solved(params, hidden, start, steps, controls.branch_weights)
+            scaled = self._sample_diffusion(params, hidden, start, steps, controls.branch_weights)
         latent = model.unscale_latents(scaled)[:, None]
         decoded, decoder = apply_streaming(
             self.tokenizer, "decode", params["speech_tokenizer"], state.decoder, latent
@@ -209,7 +215,7 @@ class TtsStep:
         weights = params["speech_tokenizer"]
         return apply_streaming(self.tokenizer, "remainder", weights, state.decoder)[0].clip(-1, 1)
 
-    def _solved(
+    def _sample_diffusion(
         self, params: PyTree, hidden: Array, start: Array, steps: int, branch_weights: Array
     ) -> Float[Array, "slots acoustic"]:
         def head() -> DiffusionHead:  # Bound anew inside the solver's loop.
@@ -224,7 +230,7 @@ class TtsStep:
         unroll = jax.default_backend() == "gpu" and steps <= _MAX_UNROLLED
         return solve(guided, start, modulations, steps, head().config.prediction, unroll)
 
-    def _flowed(
+    def _sample_mean_flow(
         self, params: PyTree, hidden: Array, start: Array, steps: int
     ) -> Float[Array, "slots acoustic"]:
         def head() -> MeanFlowHead:

@@ -35,7 +35,7 @@ _MAY_BE_ZERO = re.compile(
 
 
 def checksums(folder: Path) -> dict[str, str]:
-    """The CRC-32 of a local folder's weight files and tokenizer. Shards are read side by side."""
+    """Returns the CRC-32 of a local folder's weight files and tokenizer, read in parallel."""
     names = [*tensor_file_names(folder), *[TOKENIZER] * (folder / TOKENIZER).is_file()]
     return dict(zip(names, threaded(file_checksum, [folder / x for x in names]), strict=True))
 
@@ -47,7 +47,7 @@ def file_checksum(path: Path) -> str:
 
 @functools.lru_cache(256)
 def _checksum(path: Path, version: tuple[int, ...]) -> str:
-    """Cached, since a training stage opens the same model several times."""
+    """This is cached, since a training stage opens the same model several times."""
     if path.name == TOKENIZER:  # As text, so that other line ends make no difference.
         return f"{crc32(path.read_text('utf-8-sig', 'replace').strip().encode()):08x}"
     total = 0
@@ -59,6 +59,8 @@ def _checksum(path: Path, version: tuple[int, ...]) -> str:
 
 @dataclass(frozen=True)
 class Checksums:
+    """The contents of `checksums.json`."""
+
     crc32: dict[str, str]  # By file.
     trained_on: tuple[str, ...]  # The fingerprints of data sets.
 
@@ -84,7 +86,7 @@ def verify_checksums(local: Path, stored: Mapping[str, str], origin: Path) -> No
 
 
 def check_stored_values(local: Path, origin: Path) -> None:
-    """Like `check_values`. One quick pass over the files finds the few tensors to look into."""
+    """Runs `check_values` on the few tensors that a quick pass over the files finds doubtful."""
 
     def doubtful(file: str) -> set[str]:
         pieces = stored_pieces(local / file, _PIECE_VALUES)
@@ -95,7 +97,7 @@ def check_stored_values(local: Path, origin: Path) -> None:
 
 
 def check_values(tensors: Mapping[str, Any], origin: Path | str) -> None:
-    """For weights without checksums. Refuses those that no training gives."""
+    """Refuses weights that no training gives. It is for those that have no checksums."""
     try:
         for name, tensor in tensors.items():
             if _is_zeroed(name, require_finite(name, np.asarray(tensor))):
@@ -105,13 +107,13 @@ def check_values(tensors: Mapping[str, Any], origin: Path | str) -> None:
 
 
 def _zero_runs(values: Float[np.ndarray, "..."]) -> Bool[np.ndarray, " runs"]:
-    """For each whole run of values, whether all are zero."""
+    """Returns whether each whole run of values is all zero."""
     runs = values.ravel()[: values.size - values.size % _RUN].view(np.uint64)
     return np.bitwise_or.reduce(runs.reshape(-1, _RUN * values.itemsize // 8), axis=1) == 0
 
 
 def _is_zeroed(name: str, values: Float[np.ndarray, "..."]) -> bool:
-    """Zeros that fill whole rows or columns may be dead units, or a table's padding."""
+    """Detects zeroed weights. Whole rows or columns may be dead units, or a table's padding."""
     if name.endswith("bias") or "/principal/" in name:  # Eigenvectors may be sparse.
         return False
     bits = values.view(f"u{values.itemsize}")

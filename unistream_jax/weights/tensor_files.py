@@ -57,7 +57,7 @@ class LazyTensor:
 
 
 def tensor_file_names(folder: Path) -> list[str]:
-    """One `model.safetensors`, or the shards that its index lists."""
+    """Returns the one `model.safetensors`, or the shards that its index lists."""
     if (folder / INDEX).is_file():
         listed = read_json(folder / INDEX).get("weight_map")
         if not isinstance(listed, dict):
@@ -99,7 +99,7 @@ def _open_file(path: Path) -> Iterator[tuple[str, LazyTensor]]:
 
 
 def stored_pieces(path: Path, size: int) -> Iterator[tuple[str, Float[np.ndarray, " size"]]]:
-    """An opened file's tensors by name, flat and in pieces. Each overwrites the one before."""
+    """Yields a file's tensors by name, flat and in pieces. Each overwrites the one before."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)
@@ -114,7 +114,7 @@ def stored_pieces(path: Path, size: int) -> Iterator[tuple[str, Float[np.ndarray
 
 
 def is_finite(values: Float[np.ndarray, "..."]) -> bool:
-    """It compares bits, since `np.isfinite` is slow on 16-bit types."""
+    """Returns whether all are finite. It compares bits, since `np.isfinite` is slow on bf16."""
     info, size = ml_dtypes.finfo(values.dtype), values.itemsize
     infinity, sign = ((1 << info.nexp) - 1) << info.nmant, 1 << (8 * size - 1)
     signed, unsigned = (int(values.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
@@ -128,7 +128,7 @@ def require_finite(name: str, values: Float[np.ndarray, "..."]) -> Float[np.ndar
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Any]) -> None:
-    """Holds one shard in memory at a time."""
+    """Writes the tensors in shards, with one shard in memory at a time."""
     sizes = {name: tensor.size * tensor.dtype.itemsize for name, tensor in tensors.items()}
     shards: list[list[str]] = [[]]
     for name, size in sizes.items():
