@@ -1,9 +1,10 @@
+import itertools
 import json
 
 import numpy as np
 import pytest
 
-from unistream_jax.check import report, results
+from unistream_jax import check
 from unistream_jax.cli.main import main
 from unistream_jax.layers import flash_attention
 
@@ -26,13 +27,12 @@ def test_a_wrong_kernel_and_a_crash_fail_and_the_rest_still_run(monkeypatch, cap
     real = flash_attention.Packing.key_ranges
     wider = lambda self: real(self.replace(window=self.window + 4))  # noqa: E731
     monkeypatch.setattr(flash_attention.Packing, "key_ranges", wider)
-    monkeypatch.setattr(results, "mel_error", lambda: 1 / 0)
-    first = list(report._result_checks("toy"))[:3]
+    monkeypatch.setattr(check, "_mel_error", lambda: 1 / 0)
+    first = list(itertools.islice(check._checks("toy"), 3))
     not_a_number = first[0]._replace(name="overflow", measure=lambda: np.nan)
-    monkeypatch.setattr(report, "_result_checks", lambda size: [*first, not_a_number])
-    monkeypatch.setattr(report, "_timings", lambda size: [])
+    monkeypatch.setattr(check, "_checks", lambda size: [*first, not_a_number])
     assert main(["check"]) == 1
     out, err = capsys.readouterr()
     plain, window, mel, overflow = out.splitlines()[3:]
     assert plain.endswith("ok") and window.endswith("FAILED") and overflow.endswith("FAILED")
-    assert "FAILED ZeroDivisionError" in mel and "3 of 4 checks failed" in err
+    assert "FAILED  ZeroDivisionError" in mel and "3 of 4 checks failed" in err

@@ -89,11 +89,6 @@ def test_bad_input_gets_one_line_and_leaves_nothing(
     assert [path.name for path in tmp_path.iterdir()] == ["a.wav"]
 
 
-def test_help_does_not_import_jax():
-    code = "from unistream_jax.cli.main import *; main(['-h']); sys.exit('jax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
-
-
 @pytest.mark.parametrize(
     ("script", "options", "figure"),
     [

@@ -19,6 +19,7 @@ import pytest
 from tests import toys
 from tests.cli import tiny_experiment
 from tests.cyclecodec import toys as codecs
+from tests.unistream.toys import NETWORK
 from unistream_jax.audio.files import write_audio
 from unistream_jax.cli.main import COMMANDS, main, reported
 from unistream_jax.cluster import shell
@@ -32,12 +33,12 @@ from unistream_jax.layers.language_model import LanguageModelConfig
 from unistream_jax.recipes.corpus_stages import store_utterances
 from unistream_jax.unistream import quickstart_report, recipes
 from unistream_jax.weights.code_file import Encoded
-from unistream_jax.weights.model_folder import ModelConfig, ModelFolder
+from unistream_jax.weights.model_folder import ModelFolder
 
 EXPERIMENT = Path(tiny_experiment.__file__)
 _UNI, _CODEC = "--model {given}/model", "--model {given}/codec"
 _SCORED = "--data {given}/data --out out"
-_JUDGES = "--judge hums --speakers none"
+_MODELS = "--judge hums --speakers none"
 LINES = {
     "quickstart": "--workdir out",
     "train": "{experiment} --workdir out",
@@ -52,9 +53,9 @@ LINES = {
     "decode": f"{_CODEC} {{given}}/0.codes --out out/a.wav",
     "convert": f"{_CODEC} {{given}}/0.wav --voice {{given}}/1.wav --out out/a.wav",
     "eval asr": f"{_UNI} {_SCORED}",
-    "eval tts": f"{_UNI} {_SCORED} {_JUDGES} --quality none",
-    "eval codec": f"{_CODEC} {_SCORED} {_JUDGES} --scores",
-    "eval conversion": f"{_CODEC} {_SCORED} {_JUDGES}",
+    "eval tts": f"{_UNI} {_SCORED} {_MODELS} --quality none",
+    "eval codec": f"{_CODEC} {_SCORED} {_MODELS} --scores",
+    "eval conversion": f"{_CODEC} {_SCORED} {_MODELS}",
     "eval probe": f"{_UNI} {_SCORED}",
 }
 # Names that look like the product's own, and that no command needs.
@@ -111,10 +112,9 @@ def given(tmp_path_factory):
     store_utterances(hums, folder / "data")
     tiny_experiment.MODEL.save(folder / "model")
     codecs.folder(codecs.MEL).save(folder / "codec")
-    text = ModelConfig(
-        language_model=LanguageModelConfig(toys.NETWORK.backbone, vocabulary=toys.TEXT.size)
-    )
-    ModelFolder(text, toys.random_weights(text.init_params), toys.TEXT).save(folder / "text")
+    parts = {"language_model": LanguageModelConfig(NETWORK.backbone, vocabulary=toys.TEXT.size)}
+    weights = toys.random_weights(ModelFolder(parts).init_params)
+    ModelFolder(parts, weights, toys.TEXT).save(folder / "text")
     assert run(f"export --model {folder}/text --out {folder}/checkpoint") == 0
     assert run(f"encode --model {folder}/codec {folder}/0.wav --out {folder}/0.codes") == 0
     return folder

@@ -21,21 +21,21 @@ from unistream_jax.evaluation import metrics, report, tts
 from unistream_jax.evaluation.asr import evaluate_asr
 from unistream_jax.evaluation.codec import evaluate_codec
 from unistream_jax.evaluation.conversion import evaluate_conversion
-from unistream_jax.evaluation.fingerprints import checksum, judge_fingerprint
 from unistream_jax.evaluation.hum_judge import HumJudge
-from unistream_jax.evaluation.journal import digest, journalled
-from unistream_jax.evaluation.panel import Panel
-from unistream_jax.evaluation.protocols import PROTOCOLS
+from unistream_jax.evaluation.panel import Panel, fingerprint_of
+from unistream_jax.evaluation.protocols import EDITS, PROTOCOLS
 from unistream_jax.evaluation.result import Result, read_result
-from unistream_jax.evaluation.scored_split import scored_split
+from unistream_jax.evaluation.result_folder import checksum
+from unistream_jax.evaluation.selection import scored_split
 from unistream_jax.evaluation.tts import evaluate_tts
 from unistream_jax.evaluation.tts_cases import Case, cases_of_list, cases_of_split
 from unistream_jax.recipes.corpus_stages import store_utterances
+from unistream_jax.resume import Journal, digest
 from unistream_jax.unistream.session import StreamingModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::unistream_jax.CutOffWarning")
 HUMS = list(hum_corpus(80, 0))
-JUDGES = ("--judge", "hums", "--speakers", "none", "--quality", "none")
+MODELS = ("--judge", "hums", "--speakers", "none", "--quality", "none")
 
 
 @pytest.fixture(scope="module")
@@ -228,9 +228,8 @@ def scores_of(task, seed, split, folder):
     if task == "codec":
         level = {"level": lambda _, made: float(made.std())}
         return evaluate_codec(codec, split, level, panel, folder=folder)["items"]
-    return evaluate_conversion(codec, split, Panel("hums", Loudness(), "none"), folder=folder)[
-        "items"
-    ]
+    panel = Panel("hums", Loudness(), "none")
+    return evaluate_conversion(codec, split, panel, folder=folder)["items"]
 
 
 class Loudness:
@@ -256,7 +255,7 @@ def test_a_folder_in_python_never_answers_for_another_model_or_data(task, tmp_pa
 def test_speech_is_not_reused_once_its_voice_prompt_is_replaced(given, tmp_path, evaluate):
     (tmp_path / "meta.lst").write_text("a|mi|p.wav|do re")
     write_audio(tmp_path / "p.wav", HUMS[0].audio)
-    command = "tts", "--model", given / "model", "--data", tmp_path / "meta.lst", *JUDGES, "--out"
+    command = "tts", "--model", given / "model", "--data", tmp_path / "meta.lst", *MODELS, "--out"
     evaluate(*command, tmp_path / "o")
     before = (tmp_path / "o/audio/a.wav").read_bytes()
     write_audio(tmp_path / "p.wav", HUMS[1].audio)
@@ -277,23 +276,23 @@ def test_other_settings_never_overwrite_a_result(given, tmp_path, evaluate):
     assert not list(tmp_path.glob("result-*"))
 
 
-def test_another_judge_reuses_the_speech_and_keeps_the_earlier_result(
+def test_another_asr_model_reuses_the_speech_and_keeps_the_earlier_result(
     given, tmp_path, evaluate, monkeypatch
 ):
     command = "tts", "--model", given / "model", "--data", given / "data", "--out", tmp_path
-    first = evaluate(*command, "--judge", "none", *JUDGES[2:])
+    first = evaluate(*command, "--judge", "none", *MODELS[2:])
     monkeypatch.setattr(StreamingModel, "synthesize_all", None)
-    assert evaluate(*command, *JUDGES) == read_result(tmp_path) != first
+    assert evaluate(*command, *MODELS) == read_result(tmp_path) != first
     assert read_result(tmp_path / "result-1.json") == first
     assert (tmp_path / "report-1.html").exists()
 
 
-def test_a_judge_in_a_folder_is_known_by_its_files(tmp_path):
-    (judge := HumJudge()).name = str(tmp_path)
+def test_an_evaluation_model_in_a_folder_is_known_by_its_files(tmp_path):
+    (model := HumJudge()).name = str(tmp_path)
     found = set()
     for text in ("{}", "{ }"):
         (tmp_path / "config.json").write_text(text)
-        found.add(judge_fingerprint(judge))
+        found.add(fingerprint_of(model))
     assert len(found) == 2
 
 
@@ -305,7 +304,7 @@ def test_a_zeroed_stretch_in_a_journal_costs_only_its_own_lines(seed, tmp_path):
         asked.append(todo)
         return ({"heard": f"é {n}"} for n in todo)
 
-    expected = journalled(tmp_path, "x", None, keys, compute)
+    expected = Journal(tmp_path, "x").complete(keys, compute)
     (file,) = (tmp_path / "journal").iterdir()
     content = bytearray(file.read_bytes())
     start = [0, len(content) - 50, *np.random.default_rng(0).integers(len(content) - 50, size=18)][
@@ -314,7 +313,7 @@ def test_a_zeroed_stretch_in_a_journal_costs_only_its_own_lines(seed, tmp_path):
     content[start : start + 50] = bytes(50)
     file.write_bytes(content)
     for _ in range(2):
-        assert journalled(tmp_path, "x", None, keys, compute) == expected
+        assert Journal(tmp_path, "x").complete(keys, compute) == expected
     assert len(asked) == 2 and len(asked[1]) <= 4
 
 
@@ -337,3 +336,19 @@ def test_a_version_1_folder_resumes_for_its_own_model_only(given, tmp_path, eval
         assert "another model" in evaluate("asr", "--model", tmp_path / "other", *options)
         result = evaluate("asr", "--model", given / "model", *options)
         assert result["utterances"] == 4 and result["items"][0]["heard"] == "stored"
+
+
+@pytest.mark.parametrize("task", ["codec", "conversion"])
+def test_a_journal_without_edit_counts_resumes_and_gains_them(task, given, tmp_path, evaluate):
+    toys.folder(toys.MEL).save(tmp_path / "codec")
+    command = task, "--model", tmp_path / "codec", "--data", given / "data", *MODELS[:4]
+    command += "--out", tmp_path / "o", *["--scores"] * (task == "codec")
+    evaluate(*command)
+    (file,) = (tmp_path / "o/journal").iterdir()
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    for _, item in lines:
+        for output in (item, item["source"], *item.get("rounds", ())):
+            output |= {"text": "do re", "heard": "mi re fa", "word_errors": 2, "words": 2}
+    file.write_text("\n".join(map(json.dumps, lines)))
+    result = evaluate(*command)
+    assert [result[name] for name in ("wer", "source_wer", *EDITS)] == [100, 100, 4, 0, 4]

@@ -39,7 +39,9 @@ def test_asr_resumes_and_refuses_another_models_folder(
     assert main(other.split()) == 1 and "with another model" in capsys.readouterr().err
 
 
-def test_tts_on_a_list_counts_what_is_missing_and_goes_on_without_a_judge(evaluate, tmp_path):
+def test_tts_on_a_list_counts_what_is_missing_and_goes_on_without_a_speaker_model(
+    evaluate, tmp_path
+):
     write_audio(
         tmp_path / "p.wav", hum_words("x", ["mi", "do"], "low", np.random.default_rng(0)).audio
     )

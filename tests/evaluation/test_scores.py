@@ -1,4 +1,5 @@
 import json
+import re
 
 import jiwer
 import numpy as np
@@ -9,11 +10,11 @@ from hypothesis import strategies as st
 from unistream_jax.cli.main import main
 from unistream_jax.corpus.readers.seed_tts import read_seed_list
 from unistream_jax.errors import UserError
-from unistream_jax.evaluation import bootstrap, metrics
-from unistream_jax.evaluation.journal import journalled
-from unistream_jax.evaluation.protocols import PROTOCOLS
-from unistream_jax.evaluation.report import marked_errors
+from unistream_jax.evaluation import metrics
+from unistream_jax.evaluation.protocols import EDITS, PROTOCOLS
+from unistream_jax.evaluation.report import marked_errors, sections
 from unistream_jax.evaluation.result import Result
+from unistream_jax.resume import Journal
 from unistream_jax.unistream.probe import matched_similarity
 
 
@@ -60,6 +61,51 @@ def test_corpus_rates_equal_jiwers(pairs):
 
 
 @pytest.mark.parametrize(
+    ("reference", "hypothesis", "edits"),
+    [
+        ("a b c d e", "x b d e f g", (1, 1, 2)),
+        ("a b", "", (0, 2, 0)),
+        ("", "a b", (0, 0, 2)),
+        ("A, b!", "a b", (0, 0, 0)),
+    ],
+)
+def test_substitutions_deletions_and_insertions(reference, hypothesis, edits):
+    errors = PROTOCOLS["plain"].errors(reference, hypothesis)
+    assert tuple(errors[name] for name in EDITS) == edits and errors["word_errors"] == sum(edits)
+    result = Result({"task": "asr"}, [{"id": name, **errors} for name in "xy"], {})
+    assert [result[name] for name in EDITS] == [2 * count for count in edits]
+
+
+def test_every_printed_figure_has_a_unit_and_a_cell_of_its_own():
+    texts = {"text": "a b c", "heard": "a x", "language": "en"}
+    scores = {"similarity": 0.5, "utmos": 3.0, "stoi": 0.9, "pesq": 2.0, "voicing_f1": 0.8}
+    item = texts | scores | PROTOCOLS["plain"].errors("a b c", "a x")
+    item |= {"delay_seconds": 0.4, "timed_words": 1}
+    settings = {"task": "tts", "protocol": "plain", "judge": "hums", "sampling": {"steps": 2}}
+    more = {
+        "real_time_factor": 0.1,
+        "paced": {"words_per_second": 30, "first_packet_ms": 80.0},
+        "acceptance_by_head": [0.5, 0.25],
+        "left_out": {"without a transcript": 2},
+        "unavailable": {"utmos": "needs torch"},
+        "rounds": [{"wer": 1.0, "unscored": 0}, {"wer": 2.0}],
+    }
+    result = Result(settings, [item | {"id": name} for name in "xy"], more)
+    (_, settings), (_, figures), rounds = result.tables()
+    assert ["ASR model", "hums"] in settings and ["sampling: steps", "2"] in settings
+    assert ["wer", "66.67", "%", "66.67", "66.67"] in figures
+    assert ["acceptance_by_head: 2", "0.25", "0 to 1", "", ""] in figures
+    for name, value, unit, *ends in figures:
+        assert unit and all(np.isfinite(float(x)) for x in (value, *filter(None, ends))), name
+    header = ["round", "wer (%)", "unscored (utterances)"]
+    assert rounds == (header, [["1", "1.0", "0"], ["2", "2.0", ""]])
+    assert re.search(r"^deletions +2 +words$", repr(result), re.MULTILINE)
+    page = "".join(sections(result))
+    assert "<td>deletions</td><td>2</td><td>words</td>" in page
+    assert "<th>deletions (words)</th>" in page and "()</th>" not in page
+
+
+@pytest.mark.parametrize(
     ("heard", "words"), [("a b c", 0), ("a b c c c c", 3), ("a x y z b c", 0), ("a b x y z", 2)]
 )
 def test_running_on_counts_only_words_past_the_end(heard, words):
@@ -68,13 +114,13 @@ def test_running_on_counts_only_words_past_the_end(heard, words):
 
 @pytest.mark.parametrize("speakers", [12])
 def test_the_interval_covers_the_truth_95_times_in_100(speakers, monkeypatch):
-    monkeypatch.setattr(bootstrap, "DRAWS", 400)
+    monkeypatch.setattr(metrics, "DRAWS", 400)
     rng, groups, covered = np.random.default_rng(0), np.repeat(range(speakers), 8), []
     for _ in range(400):
         words, rates = rng.integers(5, 30, len(groups)), rng.uniform(0.05, 0.25, speakers)[groups]
         errors = rng.binomial(words, rates).astype(float)
-        spread = bootstrap.deviations(errors, words, groups)
-        low, high = bootstrap.interval(bootstrap.ratio(errors, words), spread)
+        spread = metrics.deviations(errors, words, groups)
+        low, high = metrics.interval(metrics.ratio(errors, words), spread)
         covered.append(low <= 0.15 <= high)
     assert 0.92 <= np.mean(covered) <= 0.975
 
@@ -102,6 +148,16 @@ def test_pairing_shows_a_difference_that_the_two_intervals_hide(tmp_path, capsys
     assert main([*command, f"{tmp_path}/b"]) == 0
     difference = json.loads(capsys.readouterr().out)["wer"]
     assert difference["low"] == pytest.approx(100 / 60) == difference["high"]
+    assert main([x for x in command if x != "--json"] + [f"{tmp_path}/b"]) == 0
+    assert capsys.readouterr().out.split()[-7:] == [
+        "wer",
+        "1.67",
+        "%",
+        "points",
+        "1.67",
+        "1.67",
+        "yes",
+    ]
     for other, cause in (("c", "different utterances"), ("d", "differ in their protocol")):
         assert main([*command, f"{tmp_path}/{other}"]) == 1 and cause in capsys.readouterr().err
     seeds = metrics.estimates([run(hard + shift) for shift in (0, 1, 2)], [better])["wer"]
@@ -123,13 +179,14 @@ def test_a_journal_resumes_past_a_torn_line_and_only_for_the_same_settings(tmp_p
         asked.append(todo)
         return (2 * n for n in todo)
 
-    journalled(tmp_path, "x", 1, "abc", compute)
+    def complete(settings, keys):
+        return Journal(tmp_path, "x", settings).complete(keys, compute)
+
+    complete(1, "abc")
     (file,) = (tmp_path / "journal").iterdir()
     file.write_bytes(file.read_bytes()[:-3])
-    assert journalled(tmp_path, "x", 1, "abcd", compute) == journalled(
-        tmp_path, "x", 2, "abcd", compute
-    )
-    assert journalled(tmp_path, "x", 1, "abcd", compute) == [0, 2, 4, 6]
+    assert complete(1, "abcd") == complete(2, "abcd")
+    assert complete(1, "abcd") == [0, 2, 4, 6]
     assert asked == [[0, 1, 2], [2, 3], [0, 1, 2, 3]]
 
 

@@ -1,1 +1,1 @@
-"""One file per command; parses and prints."""
+"""The command line. Its modules only parse arguments and print results."""

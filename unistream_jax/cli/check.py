@@ -1,4 +1,4 @@
-"""`unistream check`"""
+"""The command `unistream check`."""
 
 import json
 import math
@@ -12,10 +12,10 @@ from unistream_jax.errors import UserError
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
-    """Test this machine's accelerators: right results, and speed. Downloads nothing."""
+    """Check that this machine's devices compute right results, and time them."""
 
     size: Literal["toy", "1.5b"] | None = None
-    """The model that is timed. By default 1.5b on an accelerator, and toy on a CPU."""
+    """The model to time, with random weights. By default 1.5b, or toy on a CPU."""
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
 
@@ -25,11 +25,9 @@ class Check:
         tune_allocators()
         import jax
 
-        from unistream_jax.check.report import machine, run_checks, table
-        from unistream_jax.compilation import use_compilation_cache
+        from unistream_jax.check import machine, run_checks, table
         from unistream_jax.progress import say
 
-        use_compilation_cache()
         if on_cpu := jax.default_backend() == "cpu":
             say("JAX uses no accelerator here; one needs the cuda, cuda12 or tpu extra")
         rows = run_checks(self.size or ("toy" if on_cpu else "1.5b"))

@@ -1,4 +1,4 @@
-"""`unistream eval`"""
+"""The commands under `unistream eval`."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -12,6 +12,8 @@ from unistream_jax.cli.output import local_path
 from unistream_jax.cli.sampling import SamplingOptions
 from unistream_jax.errors import UserError
 from unistream_jax.locations import locate
+from unistream_jax.pages.text import text_table
+from unistream_jax.registry import system_module
 
 if TYPE_CHECKING:
     from unistream_jax.data.shards import Split
@@ -28,7 +30,7 @@ class _Eval:
     data: str
     """A folder made by `unistream prepare`."""
     split: str | None = None
-    """A split, or all. By default all of a test set, and `validation` of a training corpus."""
+    """A split, or all. The default is all of a test set, or a training corpus's `validation`."""
     limit: int | None = None
     """Score only this many utterances."""
     out: Path | None = None
@@ -38,17 +40,15 @@ class _Eval:
 
     def utterances(self) -> "Split":
         from unistream_jax.data.shards import DataSet
-        from unistream_jax.evaluation.scored_split import scored_split
+        from unistream_jax.evaluation.selection import scored_split
 
-        return scored_split(
-            DataSet(self.data), self.split, locate(self.model) if self.model else None
-        )
+        model = locate(self.model) if self.model else None
+        return scored_split(DataSet(self.data), self.split, model)
 
     def check_out(self, split: "Split | None", reusable: bool = True, **settings: Any) -> None:
-        """A folder of version 1 is verified against `settings`, and resumes if it is `reusable`."""
+        """Checks `--out`. A version 1 folder must match `settings`, and resumes if `reusable`."""
         from unistream_jax.data.shards import DataSet
-        from unistream_jax.evaluation.fingerprints import checksum
-        from unistream_jax.evaluation.result_folder import require_usable, upgrade
+        from unistream_jax.evaluation.result_folder import checksum, require_usable, upgrade
 
         def checksums() -> dict[str, Any]:
             data = DataSet(self.data).fingerprint if split else checksum(Path(self.data))
@@ -73,21 +73,20 @@ class _Eval:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalAsr(_Eval):
-    """Score recognition: error rates in percent, emission delay, speed."""
+    """Evaluate ASR: WER, CER, emission delay and real-time factor."""
 
     protocol: ProtocolName | None = None
-    """By default whisper, or plain for a model with a closed vocabulary."""
+    """How text is normalized. The default is whisper, or plain for a closed vocabulary."""
     slots: int | None = None
-    """Utterances to run at once, as one batch; by default up to 16."""
+    """The batch size, in utterances. By default it is up to 16."""
     language: str | None = None
-    """Of the utterances that have none, for the normaliser. By default their text tells."""
+    """The language of untagged utterances. By default it is detected from their text."""
 
     def run(self) -> None:
         from unistream_jax.evaluation.asr import evaluate_asr
-        from unistream_jax.systems import load_as
-        from unistream_jax.unistream.session import StreamingModel
+        from unistream_jax.serving.model import AsrModel
 
-        split, model = self.utterances(), load_as(self.model, StreamingModel)
+        split, model = self.utterances(), AsrModel.load(self.model)
         self.check_out(split)
         options = self.limit, self.protocol, self.out, self.slots, self.language
         self.finish(evaluate_asr(model, split, *options))
@@ -95,48 +94,50 @@ class EvalAsr(_Eval):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalTts(SamplingOptions, _Eval):
-    """Score synthesis: error rates in percent, voice similarity, UTMOS, speed."""
+    """Evaluate TTS: WER, CER, speaker similarity, UTMOS and latency."""
 
     model: str = ""
     """A model folder."""
     outputs: Path | None = None
-    """In place of a model: a folder of <id>.wav that something else has made."""
+    """A folder of <id>.wav files from another system, to score in place of a model."""
     data: str
     """A folder made by `unistream prepare`, or a list of Seed-TTS-eval."""
     judge: str = "openai/whisper-large-v3"
-    """Whisper or wav2vec2; or none. "self" (a Uni-Stream) and "hums" need no torch."""
+    """The ASR model: Whisper, wav2vec2 or none. "self" (a Uni-Stream) and "hums" need no torch."""
     speakers: str = "wavlm-large-ecapa"
-    """The judge of similarity; or resemblyzer, a WavLM x-vector model on the hub, or none."""
+    """The speaker model: wavlm-large-ecapa, resemblyzer, a WavLM x-vector model, or none."""
     quality: Literal["utmos", "none"] = "utmos"
+    """The model that predicts a mean opinion score."""
     protocol: ProtocolName = "seed-tts"
+    """How text is normalized, and how the utterances' errors are combined."""
     language: str | None = None
-    """Of a list, whose text tells by default; or of a data set's utterances that have none."""
+    """The language of a list, which is detected by default, or of untagged utterances."""
     slots: int | None = None
-    """Texts for a Uni-Stream to speak at once, as one batch; by default up to 16."""
+    """The batch size, in texts. By default it is up to 16."""
     pace: float = 30
-    """Words a second at which text arrives, for FlashTTS's latency breakdown."""
+    """The words per second at which text arrives, for FlashTTS's latency breakdown."""
     seed: int = 0
+    """The seed for sampling, and for choosing the voice prompts."""
 
     def run(self) -> None:
-        from unistream_jax.evaluation.panel import Panel
-        from unistream_jax.evaluation.tts import OwnEars, evaluate_tts
+        from unistream_jax.evaluation.panel import Panel, SelfRecognizer
+        from unistream_jax.evaluation.tts import evaluate_tts
         from unistream_jax.evaluation.tts_cases import cases_of_list, cases_of_split
+        from unistream_jax.serving.model import AsrModel
         from unistream_jax.serving.tts import TtsModel
-        from unistream_jax.systems import load_as
         from unistream_jax.torch_models.device import share_gpu_with_pytorch
-        from unistream_jax.unistream.session import StreamingModel
 
         share_gpu_with_pytorch()
         if bool(self.model) == bool(self.outputs) or (self.outputs and self.judge == "self"):
-            raise UserError("eval tts takes either --model, or --outputs and an outside judge")
+            raise UserError("eval tts takes either --model, or --outputs without --judge self")
         split = None if Path(self.data).is_file() else self.utterances()
         if split:
             cases = cases_of_split(split, self.limit, self.seed, self.language)
         else:
             cases = cases_of_list(Path(self.data), self.limit, self.language)
-        model: Any = self.outputs or load_as(
-            self.model, StreamingModel if self.judge == "self" else TtsModel
-        )
+        model: Any = self.outputs or TtsModel.load(self.model)
+        if self.judge == "self" and not isinstance(model, AsrModel):
+            raise UserError(f"{self.model}: a {model.title} model has no ASR for --judge self")
         sampling = None
         if not self.outputs:
             model.sampling = self.sampling(model)
@@ -145,29 +146,19 @@ class EvalTts(SamplingOptions, _Eval):
         reusable = bool(split and all(len(split.speakers.of(n)) > 1 for n in range(len(split))))
         drawn = {"sampling": sampling, "seed": self.seed, "limit": self.limit}
         self.check_out(split, reusable, **drawn, language=self.language)
-        panel = Panel(
-            OwnEars(model) if self.judge == "self" else self.judge, self.speakers, self.quality
-        )
-        result = evaluate_tts(
-            model,
-            cases,
-            panel,
-            self.protocol,
-            seed=self.seed,
-            folder=self.out,
-            slots=self.slots,
-            words_per_second=self.pace,
-            split=split,
-        )
-        self.finish(result)
+        asr = SelfRecognizer(model) if self.judge == "self" else self.judge
+        panel = Panel(asr, self.speakers, self.quality)
+        options: dict[str, Any] = {"seed": self.seed, "folder": self.out, "slots": self.slots}
+        options |= {"words_per_second": self.pace, "split": split}
+        self.finish(evaluate_tts(model, cases, panel, self.protocol, **options))
 
 
 @dataclass(frozen=True, kw_only=True)
 class _EvalCodec(_Eval):
     judge: str = "openai/whisper-small"
-    """Whisper or wav2vec2, as a hub id or a folder; or none, for no error rates."""
+    """The ASR model: Whisper or wav2vec2, as a hub id or a folder; or none, for no error rates."""
     speakers: str = "resemblyzer"
-    """The judge of similarity; or a WavLM model, such as microsoft/wavlm-base-plus-sv; or none."""
+    """The speaker model: resemblyzer, a WavLM such as microsoft/wavlm-base-plus-sv, or none."""
 
     def panel(self) -> "Panel":
         from unistream_jax.evaluation.panel import Panel
@@ -177,23 +168,20 @@ class _EvalCodec(_Eval):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalCodec(_EvalCodec):
-    """Score resynthesis by a codec or a speech tokenizer: STOI, PESQ, V/UV F1, error rates."""
+    """Evaluate a codec's or a speech tokenizer's resynthesis: STOI, PESQ, V/UV F1 and WER."""
 
     scores: tuple[Literal["stoi", "pesq", "voicing_f1"], ...] = ("stoi", "pesq", "voicing_f1")
+    """The signal metrics to compute. One whose library is missing is left out."""
 
     def run(self) -> None:
-        from unistream_jax.cyclecodec.session import Codec
         from unistream_jax.evaluation import signal_scores
         from unistream_jax.evaluation.codec import evaluate_codec
         from unistream_jax.progress import say
-        from unistream_jax.systems import load_as
+        from unistream_jax.serving.model import ResynthesisModel
         from unistream_jax.torch_models.device import share_gpu_with_pytorch
-        from unistream_jax.unistream.session import StreamingModel
 
         share_gpu_with_pytorch()
-        split = self.utterances()
-        model = load_as(self.model, Codec, StreamingModel)
-        panel = self.panel()
+        split, model, panel = self.utterances(), ResynthesisModel.load(self.model), self.panel()
         self.check_out(split)
         scores: dict[str, Any] = {}
         for name in self.scores:
@@ -207,20 +195,20 @@ class EvalCodec(_EvalCodec):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConversion(_EvalCodec):
-    """Score voice conversion: error rates and similarity, once or round after round."""
+    """Evaluate voice conversion: WER and speaker similarity, once or repeatedly."""
 
     rounds: int = 1
-    """Convert each result again, to the same voice. The paper has 5 conversions."""
+    """How many times to convert, each time from the last result. The paper has 5 conversions."""
     seed: int = 0
+    """The seed that chooses the target voices."""
 
     def run(self) -> None:
-        from unistream_jax.cyclecodec.session import Codec
         from unistream_jax.evaluation.conversion import evaluate_conversion
-        from unistream_jax.systems import load_as
+        from unistream_jax.serving.model import CodecModel
         from unistream_jax.torch_models.device import share_gpu_with_pytorch
 
         share_gpu_with_pytorch()
-        split, model = self.utterances(), load_as(self.model, Codec)
+        split, model = self.utterances(), CodecModel.load(self.model)
         self.check_out(split)
         options = self.rounds, self.limit, self.seed, self.out
         self.finish(evaluate_conversion(model, split, self.panel(), *options))
@@ -233,18 +221,18 @@ class EvalProbe(_Eval):
     baseline: str | None = None
     """A second model folder to draw beside it, such as the TTS specialist that it started from."""
     limit: int | None = 64
+    """Use only this many utterances."""
     seed: int = 0
+    """The seed that chooses the voice prompts."""
 
     def run(self) -> None:
-        from unistream_jax.compilation import use_compilation_cache
-        from unistream_jax.unistream.probe import probe_layers
         from unistream_jax.weights.model_folder import ModelFolder
 
-        use_compilation_cache()
         names, split = filter(None, (self.model, self.baseline)), self.utterances()
         models = {name: ModelFolder.open(locate(name), lazy=True) for name in names}
         self.check_out(split)
-        self.finish(probe_layers(models, split, self.limit, self.seed, self.out))
+        probe = system_module("unistream", "probe")
+        self.finish(probe.probe_layers(models, split, self.limit, self.seed, self.out))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,28 +242,30 @@ class EvalCompare:
     candidate: tuple[Path, ...]
     """A folder of `eval --out`, or a file of `eval --json`. Several count as one system's seeds."""
     baseline: tuple[Path, ...]
+    """The results to compare with, in the same form, on the same utterances."""
     resample: Literal["speaker", "prompt", "utterance"] | None = None
-    """By default prompts for TTS and speakers otherwise; utterances where those are under 8."""
+    """What the bootstrap resamples. By default prompts or speakers, or utterances if under 8."""
     json: FlagCreatePairsOff[bool] = False
+    """Print one JSON object."""
 
     def run(self) -> None:
-        from unistream_jax.evaluation.metrics import estimates, units
-        from unistream_jax.evaluation.result import read_result
+        from unistream_jax.evaluation.metrics import MODEL_ROLES, estimates, resampling_groups
+        from unistream_jax.evaluation.result import read_result, unit_of
 
         if not (self.candidate and self.baseline):
             raise UserError("--candidate and --baseline each need a result")
-        ours, theirs = ([*map(read_result, side)] for side in (self.candidate, self.baseline))
-        differences = estimates(ours, theirs, self.resample)
-        named: dict[str, Any] = {
-            name: ours[0][name]
-            for name in ("protocol", "judge", "speaker_judge")
-            if name in ours[0]
-        }
-        named["resampled"] = units(ours[0]["items"], self.resample)[0]
+        runs, baseline = ([*map(read_result, side)] for side in (self.candidate, self.baseline))
+        differences = estimates(runs, baseline, self.resample)
+        named = {x: runs[0][x] for x in ("protocol", "judge", "speaker_judge") if x in runs[0]}
+        named["resampled"] = resampling_groups(runs[0]["items"], self.resample)[0]
         if self.json:
             print(json.dumps(named | {name: asdict(x) for name, x in differences.items()}))
             return
-        print(*(f"{name:<26}{value}" for name, value in named.items()), sep="\n")
-        print("candidate less baseline, with its 95% interval; * where that leaves out 0")
-        for name, difference in differences.items():
-            print(f"{name:<26}{difference}{' *' * (difference.low * difference.high > 0)}")
+        settings = ([MODEL_ROLES.get(name, name), value] for name, value in named.items())
+        rows = [
+            ["metric", "candidate - baseline", "unit", "95% CI low", "95% CI high", "excludes 0"]
+        ]
+        for name, each in differences.items():
+            (value, *ends), unit = each.formatted(), unit_of(name).replace("%", "% points")
+            rows.append([name, value, unit, *ends, "yes" if each.low * each.high > 0 else "no"])
+        print(text_table(["setting", "value"], settings), text_table([], rows), sep="\n\n")

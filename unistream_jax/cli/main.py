@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import tyro
@@ -56,7 +57,21 @@ COMMANDS: dict[str, Any] = {
 
 def _usage() -> str:
     lines = [f"  {name:<17}{command.__doc__.splitlines()[0]}" for name, command in COMMANDS.items()]
-    return "\n".join(["usage: unistream COMMAND [--help]", "", *lines])
+    return "\n".join(
+        ["usage: unistream COMMAND [--help]", "       unistream --version", "", *lines]
+    )
+
+
+def _version() -> str:
+    import tomllib
+    from importlib import metadata
+
+    try:
+        return metadata.version("unistream-jax")
+    except metadata.PackageNotFoundError:  # A checkout that was never installed.
+        project = Path(__file__).parents[2] / "pyproject.toml"
+        found = tomllib.loads(project.read_text()) if project.is_file() else {}
+        return found.get("project", {}).get("version", "unknown")
 
 
 def _run(arguments: list[str]) -> int:
@@ -70,6 +85,9 @@ def _run(arguments: list[str]) -> int:
                 hint = "overrides have the form name=value" if hasattr(parsed, "overrides") else ""
                 raise UserError(f"{name} does not take '{unknown[0]}'; {hint or 'see --help'}")
             return parsed.run() or 0
+    if arguments[:1] == ["--version"]:
+        print(f"unistream {_version()}")
+        return 0
     if not arguments or {"-h", "--help"} & set(arguments):
         print(_usage())
         return 0
@@ -77,11 +95,12 @@ def _run(arguments: list[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status."""
     return reported(lambda: _run(list(sys.argv[1:] if arguments is None else arguments)))
 
 
 def program() -> int:
-    """`main` in a process of its own."""
+    """Runs `main` as the whole process, whose garbage collector it may therefore tune."""
     # Collecting JAX's objects would take a third of a second on the way in, and again going out.
     gc.set_threshold(20_000)
     status = main()
@@ -91,7 +110,7 @@ def program() -> int:
 
 
 def reported(command: Callable[[], int]) -> int:
-    """Its exit status. Whatever a user can mend is one line, with no traceback."""
+    """Returns the command's exit status. A user's error is one line, with no traceback."""
     try:
         with warnings.catch_warnings(category=CutOffWarning, action="always"):
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)

@@ -27,7 +27,7 @@ _STORED_FILE = re.compile(
 
 
 def refuse_overwriting(out: Path, *inputs: Path | str | None) -> None:
-    """An output file is no input, and no part of a model folder, a data set or the like."""
+    """Refuses an output file that is an input, or part of a model folder, data set or the like."""
     if str(out) == "-":
         return
     target = Path(os.path.realpath(local_path(out)))
@@ -42,7 +42,7 @@ def refuse_overwriting(out: Path, *inputs: Path | str | None) -> None:
 
 
 def local_path(path: Path) -> Path:
-    """`Path` has turned a bucket's address into the name of a local folder by now."""
+    """Refuses a bucket's address, which `Path` has turned into a local folder's name by now."""
     if str(path).startswith("gs:/"):
         raise UserError(f"{str(path).replace(':/', '://', 1)}: this output must be on a disk")
     return locate(path)
@@ -60,7 +60,7 @@ def _stored_kind(folder: Path) -> str | None:
 
 
 def write_pieces(out: Path, make: Callable[[], Iterable["Samples"]]) -> None:
-    """To a file, which is checked before `make` is called; or for a dash, as PCM on stdout."""
+    """Writes audio to a file, which is checked before `make` runs, or for `-` as PCM to stdout."""
     from unistream_jax.audio.files import audio_writer
     from unistream_jax.audio.pcm import pcm_stream
 

@@ -1,1 +1,1 @@
-"""Scores of a trained model."""
+"""Evaluation of ASR, TTS, resynthesis and voice conversion, with confidence intervals."""

@@ -1,4 +1,4 @@
-"""Scores streaming recognition."""
+"""Evaluates streaming ASR."""
 
 import itertools
 import time
@@ -11,25 +11,22 @@ from unistream_jax.audio.timebase import SAMPLE_RATE
 from unistream_jax.data.labels import Label
 from unistream_jax.data.shards import Split
 from unistream_jax.data.utterance import Word, language_tag
-from unistream_jax.evaluation.fingerprints import model_and_data
-from unistream_jax.evaluation.journal import journalled
 from unistream_jax.evaluation.protocols import Protocol, protocol_named
 from unistream_jax.evaluation.result import Clip, Result
-from unistream_jax.evaluation.result_folder import claim
-from unistream_jax.evaluation.scored_split import left_out
-from unistream_jax.evaluation.selection import item_of, transcribed
+from unistream_jax.evaluation.result_folder import claim_for_split
+from unistream_jax.evaluation.selection import item_of, left_out, transcribed
 from unistream_jax.labels.timing import matches
+from unistream_jax.serving.model import AsrModel
 from unistream_jax.serving.pool import RecognizedWord, slots_for
 from unistream_jax.text.languages import guess_language
 from unistream_jax.text.spoken_form import spoken_form
 from unistream_jax.text.words import word_key
-from unistream_jax.unistream.session import StreamingModel
 
 _TIMED_UTTERANCES = 5
 
 
 def evaluate_asr(
-    model: StreamingModel,
+    model: AsrModel,
     split: Split,
     limit: int | None = None,
     protocol: str | None = None,
@@ -37,9 +34,17 @@ def evaluate_asr(
     slots: int | None = None,
     language: str | None = None,
 ) -> Result:
-    """The protocol is `whisper`; or `plain` for a closed vocabulary, which writes no digits.
+    """Returns a model's WER, CER, emission delay and real-time factor on a split.
 
-    `language` is that of the utterances that have none. By default their text tells.
+    Args:
+        model: A loaded model that was trained for ASR.
+        split: The data. Utterances without a transcript are left out.
+        limit: The number of utterances to score, if not all of them.
+        protocol: `whisper`, `plain` or `seed-tts`. The default is `whisper`, or `plain` for a model
+            with a closed vocabulary, which writes no digits.
+        folder: A folder for finished work, from which the same call resumes.
+        slots: The batch size. By default it is up to 16.
+        language: The language of untagged utterances. By default it is detected from their text.
     """
     rules = protocol_named(protocol or ("plain" if model.text.vocabulary else "whisper"))
     indices = transcribed(split, limit)
@@ -47,27 +52,20 @@ def evaluate_asr(
     untagged = [label.text for label in labels if not label.language]
     language = language_tag(language) if language else guess_language(" ".join(untagged))
     labels = [replace(label, language=label.language or language) for label in labels]
-    model.listen()  # Refuses a model that cannot listen.
+    model.listen()  # Refuses a model that was not trained for ASR.
     rules.normalize("", labels[0].language)  # Asks for a missing extra before the work, not after.
-    scope = {
-        "task": "asr",
-        "utterances": len(indices),
-        "protocol": rules.name,
-        "language": language,
-    }
-    inputs = claim(folder, lambda: model_and_data(model, split), scope)
+    scope = {"task": "asr", "utterances": len(indices), "protocol": rules.name}
+    journals = claim_for_split(folder, model, split, scope | {"language": language})
+    slots = slots_for(len(indices)) if slots is None else slots
 
-    def listen(todo: list[int]) -> Iterator[Any]:
-        streams = ([split.audio(indices[n])] for n in todo)
-        for served in model.transcribe_all(
-            streams, slots_for(len(indices)) if slots is None else slots
-        ):
-            if served.error:
-                raise served.error
-            yield [[astuple(word) for word in served.output], served.cut_offs]
+    def transcribe(todo: list[int]) -> Iterator[Any]:
+        for result in model.transcribe_all(([split.audio(indices[n])] for n in todo), slots):
+            if result.error:
+                raise result.error
+            yield [[astuple(word) for word in result.output], result.cut_offs]
 
-    def speed(_: list[int]) -> Iterator[float]:
-        """Of one stream alone, after compilation."""
+    def real_time_factor(_: list[int]) -> Iterator[float]:
+        """Times one stream alone, after compilation."""
         clips = [split.audio(index) for index in indices[:_TIMED_UTTERANCES]]
         model.transcribe(max(clips, key=len)[: 2 * SAMPLE_RATE], SAMPLE_RATE)
         started = time.perf_counter()
@@ -75,14 +73,14 @@ def evaluate_asr(
             model.transcribe(samples, SAMPLE_RATE)
         yield round((time.perf_counter() - started) * SAMPLE_RATE / sum(map(len, clips)), 4)
 
-    heard = journalled(folder, "listen", None, [label.id for label in labels], listen, inputs)
-    words = [list(itertools.starmap(RecognizedWord, found)) for found, _ in heard]
+    outputs = journals("listen").complete([label.id for label in labels], transcribe)
+    words = [list(itertools.starmap(RecognizedWord, found)) for found, _ in outputs]
     spells = bool(model.text.vocabulary) and rules.name == "plain"
     items = [_item(*pair, rules, spells) for pair in zip(labels, words, strict=True)]
 
     def clips(n: int) -> list[Clip]:
         estimated = [Word(word.text, word.start, word.end) for word in words[n]]
-        name = "Recording" if labels[n].words else "Recording, under the words that were heard"
+        name = "Recording" if labels[n].words else "Recording, with the hypothesis's timestamps"
         return [Clip(name, split.audio(indices[n]), labels[n].words or estimated)]
 
     settings = {"task": "asr", "model": model.name, "split": split.name}
@@ -91,23 +89,23 @@ def evaluate_asr(
         "words": sum(item["words"] for item in items),
         "empty_references": sum(not item["words"] for item in items),
         "left_out": left_out(split, needs_text=True),
-        "real_time_factor": journalled(folder, "time", None, [""], speed, inputs)[0],
-        "cut_off": sum(bool(cut_offs) for _, cut_offs in heard),
+        "real_time_factor": journals("time").complete([""], real_time_factor)[0],
+        "cut_off": sum(bool(cut_offs) for _, cut_offs in outputs),
     }
     return Result(settings, items, more, clips)
 
 
 def _item(
-    label: Label, heard: list[RecognizedWord], rules: Protocol, spells: bool
+    label: Label, found: list[RecognizedWord], rules: Protocol, spells: bool
 ) -> dict[str, Any]:
     """A correct word's emission delay is the audio read when it came out, less its true end."""
-    true, text = label.words or (), " ".join(word.text for word in heard)
-    pairs = matches([word_key(word.text) for word in true], [word_key(w.text) for w in heard])
+    true, text = label.words or (), " ".join(word.text for word in found)
+    pairs = matches([word_key(word.text) for word in true], [word_key(w.text) for w in found])
     item = item_of(label) | {"text": label.text, "heard": text}
     timed = ((i, j) for i, j in pairs.items() if i not in label.guessed)
-    if delays := [heard[j].emitted - true[i].end for i, j in timed]:
+    if delays := [found[j].emitted - true[i].end for i, j in timed]:
         item |= {"delay_seconds": round(sum(delays), 3), "timed_words": len(delays)}
     # A model that can only spell numbers out is not wrong where the transcript has digits.
     digits = spells and any(map(str.isdigit, label.text)) and not any(map(str.isdigit, text))
-    said = spoken_form(label.text, label.language, warns=False) if digits else label.text
-    return item | rules.errors(said, text, label.language)
+    reference = spoken_form(label.text, label.language, warns=False) if digits else label.text
+    return item | rules.errors(reference, text, label.language)

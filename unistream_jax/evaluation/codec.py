@@ -1,4 +1,4 @@
-"""Scores resynthesis, by a codec or by a Uni-Stream's speech tokenizer."""
+"""Evaluates resynthesis, by a codec or by a model's speech tokenizer."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -8,76 +8,82 @@ from typing import Any
 import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
-from unistream_jax.cyclecodec.session import Codec
 from unistream_jax.data.shards import Split
-from unistream_jax.evaluation import signal_scores
-from unistream_jax.evaluation.fingerprints import model_and_data, with_judges
-from unistream_jax.evaluation.journal import journalled
-from unistream_jax.evaluation.listening import Listener, source_rates
-from unistream_jax.evaluation.panel import Panel
+from unistream_jax.evaluation.panel import Panel, TranscriptScorer
 from unistream_jax.evaluation.result import Clip, Result
-from unistream_jax.evaluation.result_folder import claim
-from unistream_jax.evaluation.scored_split import left_out
-from unistream_jax.evaluation.selection import chosen, item_of
+from unistream_jax.evaluation.result_folder import claim_for_split
+from unistream_jax.evaluation.selection import chosen, item_of, left_out
 from unistream_jax.layers.quantizers import perplexity
-from unistream_jax.unistream.session import StreamingModel
+from unistream_jax.serving.model import CodecModel, ResynthesisModel
 
-Score = Callable[[Samples, Samples], float | None]  # Of (original, resynthesis).
+Score = Callable[[Samples, Samples], float | None]  # Takes the original and its resynthesis.
 
 
 def evaluate_codec(
-    model: Codec | StreamingModel,
+    model: ResynthesisModel,
     split: Split,
     scores: Mapping[str, Score],
     panel: Panel,
     limit: int | None = None,
     folder: Path | None = None,
 ) -> Result:
-    """A score is the mean over the clips that have it; `unscored` counts the others."""
-    indices, settings = chosen(range(len(split)), limit), {"task": "codec", "model": model.name}
-    scope = {"task": "codec", "utterances": len(indices)}
-    inputs = claim(folder, lambda: model_and_data(model, split), scope)
-    listener, judge = panel.recognizer and Listener(panel.recognizer), panel.speaker_judge
-    settings |= {"split": split.name} | (listener.settings if listener else {})
-    if judge:
-        scores = {**scores, "similarity": lambda a, b: signal_scores.similarity(judge, a, b)}
-        settings["speaker_judge"] = judge.name
+    """Returns the quality of a split's resynthesis, and a codec's use of its codebook.
 
-    def round_trip(samples: Samples) -> tuple[Samples, list[int]]:
-        if isinstance(model, StreamingModel):
-            return model.resynthesize(samples, SAMPLE_RATE), []
-        encoded = model.encode((samples, SAMPLE_RATE))
-        return model.decode(encoded), np.bincount(
-            encoded.codes, minlength=model.config.codes
-        ).tolist()
+    Args:
+        model: A codec, or a model with a speech tokenizer.
+        split: The data.
+        scores: Functions of an original and its resynthesis, by name, such as `signal_scores.stoi`.
+            A metric is the mean over the clips that have a score, and `unscored` counts the others.
+        panel: The models that give the error rates and the speaker similarity.
+        limit: The number of utterances to score, if not all of them.
+        folder: A folder for finished work, from which the same call resumes.
+    """
+    indices = chosen(range(len(split)), limit)
+    journals = claim_for_split(folder, model, split, {"task": "codec", "utterances": len(indices)})
+    scorer, encoder = panel.asr_model and TranscriptScorer(panel.asr_model), panel.speaker_model
+    settings = {"task": "codec", "model": model.name, "split": split.name}
+    settings |= scorer.settings if scorer else {}
+    if encoder:
+
+        def similarity(original: Samples, output: Samples) -> float | None:
+            cosine = float(encoder.embed(original) @ encoder.embed(output))
+            return cosine if original.any() and np.isfinite(cosine) else None
+
+        scores, settings["speaker_judge"] = {**scores, "similarity": similarity}, encoder.name
 
     def score(todo: list[int]) -> Iterator[dict[str, Any]]:
-        round_trip(split.audio(indices[0]))  # Compiles.
+        _round_trip(model, split.audio(indices[0]))  # Compiles.
         for index in (indices[n] for n in todo):
             label, samples = split.labels[index], split.audio(index)
             started = time.perf_counter()
-            made, counts = round_trip(samples)
+            output, counts = _round_trip(model, samples)
             item = item_of(label) | {"busy": time.perf_counter() - started, "counts": counts}
-            if listener:
-                item["source"], heard = listener.hear(label, samples, [made])
-                item |= heard
-            yield item | {name: f(samples, made) for name, f in scores.items()}
+            if scorer:
+                item["source"], texts = scorer.transcribe(label, samples, [output])
+                item |= texts
+            yield item | {name: f(samples, output) for name, f in scores.items()}
 
     def clips(n: int) -> list[Clip]:
         samples, words = split.audio(indices[n]), split.labels[indices[n]].words or ()
-        return [
-            Clip("Resynthesis", round_trip(samples)[0], words),
-            Clip("Original", samples, words),
-        ]
+        output, _ = _round_trip(model, samples)
+        return [Clip("Resynthesis", output, words), Clip("Original", samples, words)]
 
-    judged = [with_judges(settings, panel), [*scores]]
-    items = journalled(folder, "codec", judged, [*map(str, indices)], score, inputs)
-    counts, more = np.sum([item.pop("counts") for item in items], axis=0), dict(source_rates(items))
-    if len(counts):
+    journal = journals("codec", [settings | panel.fingerprints(), [*scores]])
+    items = journal.complete([*map(str, indices)], score)
+    more: dict[str, Any] = scorer.count_errors(items) if scorer else {}
+    if len(counts := np.sum([item.pop("counts") for item in items], axis=0)):
         more["codes_in_use_percent"] = round(100 * float(np.mean(counts > 0)), 1)
         more["code_perplexity"] = round(float(perplexity(counts / counts.sum())), 1)
     seconds = split.index["samples"][indices].sum(dtype=int) / SAMPLE_RATE
     more["real_time_factor"] = round(sum(item.pop("busy") for item in items) / seconds, 4)
     unscored = {name: sum(item[name] is None for item in items) for name in scores}
-    gaps = {"unscored": unscored, "left_out": left_out(split), "unavailable": panel.unavailable}
-    return Result(settings, items, {**more, **gaps}, clips)
+    more |= {"unscored": unscored, "left_out": left_out(split), "unavailable": panel.unavailable}
+    return Result(settings, items, more, clips)
+
+
+def _round_trip(model: ResynthesisModel, samples: Samples) -> tuple[Samples, list[int]]:
+    """Returns the resynthesis, and how often a codec used each of its codes."""
+    if not isinstance(model, CodecModel):
+        return model.resynthesize(samples, SAMPLE_RATE), []
+    encoded = model.encode((samples, SAMPLE_RATE))
+    return model.decode(encoded), np.bincount(encoded.codes, minlength=model.codebook_size).tolist()

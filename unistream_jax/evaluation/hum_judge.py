@@ -1,4 +1,4 @@
-"""A recogniser for the toy corpus of hummed words. It needs no model."""
+"""An ASR model for the toy corpus of hummed words. It has no weights."""
 
 import itertools
 from collections.abc import Sequence

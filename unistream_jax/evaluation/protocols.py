@@ -7,13 +7,15 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import jiwer
 from rapidfuzz.distance import Levenshtein
 
 from unistream_jax.errors import UserError, import_extra
 from unistream_jax.text.languages import base_language, script_language
 from unistream_jax.text.words import spaced
 
-# The benchmark's Chinese marks are those of the `zhon` package.
+EDITS = ("substitutions", "deletions", "insertions")
+# Seed-TTS-eval's Chinese marks are those of the `zhon` package.
 _SEED_MARKS = re.compile(
     f"[{re.escape(string.punctuation.replace(chr(39), ''))}"
     "\u00b7\u2013\u2014\u2018\u2019\u201b-\u201f"
@@ -24,34 +26,44 @@ _SEED_MARKS = re.compile(
 
 @dataclass(frozen=True)
 class Protocol:
+    """A text normalizer, and a rule for combining the utterances' word errors.
+
+    Attributes:
+        name: The value of `--protocol` that selects it.
+        normalizer: A description of `normalize`, for results.
+        normalize: Takes a text and its language tag, and returns its words.
+        mean_of_utterances: Whether WER is the mean of the utterances' rates, not a corpus's rate.
+        skips_empty: Whether an utterance with an empty reference has no errors.
+    """
+
     name: str
     normalizer: str
-    normalize: Callable[[str, str], list[str]]  # Of a text and its language tag.
-    mean_of_utterances: bool = False  # Otherwise, all edits over all reference words.
+    normalize: Callable[[str, str], list[str]]
+    mean_of_utterances: bool = False
     skips_empty: bool = False
 
-    def errors(self, reference: str, heard: str, language: str = "") -> dict[str, int]:
-        """An utterance's counts. Characters include spaces, where the script has them."""
-        said, found = (self.normalize(text, language) for text in (reference, heard))
-        found = [] if self.skips_empty and not said else found
-        joined = [" ".join(words) for words in (said, found)]
-        if spaced(reference) != reference:
-            joined = [text.replace(" ", "") for text in joined]
+    def errors(self, reference: str, hypothesis: str, language: str = "") -> dict[str, int]:
+        """Returns an utterance's counts. Characters include spaces, where the script has them."""
+        expected, found = (self.normalize(text, language) for text in (reference, hypothesis))
+        found = [] if self.skips_empty and not expected else found
+        words = jiwer.process_words(" ".join(expected), " ".join(found))
+        space = " " if spaced(reference) == reference else ""
+        characters = jiwer.process_characters(space.join(expected), space.join(found))
+        edits = {name: getattr(words, name) for name in EDITS}
         return {
-            "word_errors": Levenshtein.distance(said, found),
-            "words": len(said),
-            "character_errors": Levenshtein.distance(*joined),
-            "characters": len(joined[0]),
-            "run_on": _words_past_the_end(said, found),
+            "word_errors": sum(edits.values()),
+            **edits,
+            "words": len(expected),
+            "character_errors": sum(getattr(characters, name) for name in EDITS),
+            "characters": len(space.join(expected)),
+            "run_on": _trailing_insertions(expected, found),
         }
 
 
-def _words_past_the_end(said: Sequence[str], found: Sequence[str]) -> int:
-    """The most insertions that a minimal alignment can put after the reference's last word."""
-    least, count = Levenshtein.distance(said, found), 0
-    while (
-        count < len(found) and Levenshtein.distance(said, found[: -count - 1]) == least - count - 1
-    ):
+def _trailing_insertions(expected: Sequence[str], found: Sequence[str]) -> int:
+    """Returns the most insertions that a minimal alignment can put after the reference's end."""
+    least, count, distance = Levenshtein.distance(expected, found), 0, Levenshtein.distance
+    while count < len(found) and distance(expected, found[: -count - 1]) == least - count - 1:
         count += 1
     return count
 
@@ -75,7 +87,7 @@ def _simplified() -> Callable[[str], str]:
 
 
 def _whisper(text: str, language: str) -> list[str]:
-    # The English normaliser deletes marks that other scripts spell with, such as the dakuten.
+    # The English normalizer deletes marks that other scripts spell with, such as the dakuten.
     if (base_language(language) or script_language(text)) in ("", "en"):
         return spaced(_english()(text)).split()
     return _plain(_simplified()(text) if language.startswith("zh") else text)

@@ -8,29 +8,29 @@ from jaxtyping import Bool
 from unistream_jax.audio.resample import resample
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.errors import import_extra
-from unistream_jax.torch_models.choice import SpeakerJudge
 
 _RATE = 16_000
 _PESQ_SECONDS = 15  # Its C code overruns a buffer on minutes of speech, and ends the process.
 _STOI_SECONDS = 0.4
 
 
-def stoi(original: Samples, made: Samples) -> float | None:
+def stoi(original: Samples, output: Samples) -> float | None:
+    """Returns the short-time objective intelligibility, from 0 to 1."""
     library = import_extra("pystoi", "judges", "STOI")
     if len(original) < _STOI_SECONDS * SAMPLE_RATE or not original.any():
         return None
     with warnings.catch_warnings(category=RuntimeWarning, action="error"):
         try:
-            return float(library.stoi(original, made, SAMPLE_RATE))
+            return float(library.stoi(original, output, SAMPLE_RATE))
         except RuntimeWarning:  # Too little speech, for which it would answer 1e-5.
             return None
 
 
-def pesq(original: Samples, made: Samples) -> float | None:
-    """Wide band. A long clip gets the mean of its parts."""
+def pesq(original: Samples, output: Samples) -> float | None:
+    """Returns wide-band PESQ. A long clip gets the mean of its parts."""
     library = import_extra("pesq", "pesq", "PESQ")
     count, scores = len(original) // (_PESQ_SECONDS * SAMPLE_RATE) + 1, []
-    parts = (np.array_split(resample(x, SAMPLE_RATE, _RATE), count) for x in (original, made))
+    parts = (np.array_split(resample(x, SAMPLE_RATE, _RATE), count) for x in (original, output))
     for one, other in zip(*parts, strict=True):
         if one.any() and other.any():
             scores.append(library.pesq(_RATE, one, other, "wb", library.PesqError.RETURN_VALUES))
@@ -38,20 +38,16 @@ def pesq(original: Samples, made: Samples) -> float | None:
     return float(np.mean(scores)) if scores else None
 
 
-def similarity(judge: SpeakerJudge, original: Samples, made: Samples) -> float | None:
-    cosine = float(judge.embed(original) @ judge.embed(made))
-    return cosine if original.any() and np.isfinite(cosine) else None
-
-
-def voicing_f1(original: Samples, made: Samples) -> float | None:
-    """V/UV F1 by pYIN, every 10 ms, with voiced as the positive class."""
-    real, found = _voiced(original), _voiced(made)
+def voicing_f1(original: Samples, output: Samples) -> float | None:
+    """Returns the V/UV F1 score by pYIN, every 10 ms, with voiced as the positive class."""
+    real, found = _voiced(original), _voiced(output)
     return 2 * float((real & found).sum() / (real.sum() + found.sum())) if real.any() else None
 
 
 def _voiced(samples: Samples) -> Bool[np.ndarray, " frames"]:
-    library = import_extra("librosa", "judges", "V/UV F1")
+    import librosa  # Late: it loads slowly.
+
     audio = resample(samples, SAMPLE_RATE, _RATE)
     frames = {"frame_length": 1024, "hop_length": 160}
-    voiced = library.pyin(audio, fmin=50, fmax=550, sr=_RATE, **frames)[1]
-    return voiced & (library.feature.rms(y=audio, **frames)[0] > 1e-3)
+    voiced = librosa.pyin(audio, fmin=50, fmax=550, sr=_RATE, **frames)[1]
+    return voiced & (librosa.feature.rms(y=audio, **frames)[0] > 1e-3)

@@ -1,1 +1,1 @@
-"""Self-contained HTML pages: tables, charts and audio."""
+"""Reports: self-contained HTML pages with charts and audio, and tables as text."""

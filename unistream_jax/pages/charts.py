@@ -25,7 +25,7 @@ _STYLE: Any = {
 
 @contextlib.contextmanager
 def panels(count: int, height: float = 2.6, columns: int = 3) -> Iterator[list[Any]]:
-    """Axes in rows of `columns`. Draw on them and call `embedded` inside the block."""
+    """Yields axes in rows of `columns`. Draw on them and call `embedded` inside the block."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The font lacks some scripts.
         rows = -(-count // columns)
@@ -34,13 +34,14 @@ def panels(count: int, height: float = 2.6, columns: int = 3) -> Iterator[list[A
 
 
 def embedded(axes: list[Any], description: str, kind: str = "png") -> Markup:
+    """Returns the figure that holds these axes as an inline image."""
     buffer = io.BytesIO()
     axes[0].figure.savefig(buffer, format=kind, dpi=130)
     return image(buffer.getvalue(), f"image/{kind}", description)
 
 
 def spectrogram(samples: Samples, words: Sequence[tuple[str, float, float]] = ()) -> Markup:
-    """Log-mel frames of up to half a minute, with each word over its time."""
+    """Draws up to 30 s of log-mel frames, with each word over its timestamps."""
     log_mel = compress(clip_mel_magnitudes(samples[: 30 * SAMPLE_RATE]))
     seconds = len(log_mel) / MEL_RATE
     with panels(1, 1.5, columns=1) as (axes,):

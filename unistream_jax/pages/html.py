@@ -56,5 +56,5 @@ def write_page(path: Path, title: str, body: Iterable[Markup]) -> None:
 
 
 def is_page(path: Path, title: str) -> bool:
-    """Whether `write_page` wrote this file, with a title that starts so."""
+    """Returns whether `write_page` wrote this file, with a title that starts with `title`."""
     return has_signature(path, Markup("<title>{}").format(title).encode())

@@ -1,4 +1,4 @@
-"""How PyTorch models share a GPU with JAX."""
+"""Loads PyTorch models, and lets them share a GPU with JAX."""
 
 import gc
 import os
@@ -6,16 +6,24 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from unistream_jax.audio.resample import resample
+from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.errors import UserError, first_line, import_extra
+from unistream_jax.hub_client import hub_client
 from unistream_jax.progress import say
+
+RATE = 16_000  # The sample rate of every model's input.
 
 
 def share_gpu_with_pytorch() -> None:
-    """Call it before JAX starts, which then takes memory as it needs it and not all at once."""
+    """Turns off JAX's preallocation of GPU memory. It must be called before JAX starts."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def release_pytorch_memory() -> None:
-    """PyTorch would keep the memory of the models that are no longer used from JAX."""
+    """Frees the GPU memory that PyTorch caches for unused models, so that JAX can have it."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
@@ -35,3 +43,32 @@ def on_best_device[T](torch: Any, name: str, place: Callable[[str], T]) -> T:
     placed = place("cpu")
     torch.cuda.empty_cache()
     return placed
+
+
+def pretrained(kind: str, name: str) -> Any:
+    """Loads transformers' class `kind` by hub id or folder, with weights from safetensors only."""
+    torch = import_extra("torch", "judges", name)
+    transformers = import_extra("transformers", "judges", name)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    loader = getattr(transformers, kind)
+    is_model = issubclass(loader, torch.nn.Module)
+    options = {"use_safetensors": True, "dtype": torch.float32} if is_model else {}
+    hub_client()  # transformers downloads through it.
+    try:
+        loaded = loader.from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name}: cannot be loaded ({first_line(error)})") from None
+    if not is_model:
+        return loaded
+    return on_best_device(torch, name, loaded.eval().requires_grad_(False).to)
+
+
+def architectures(name: str) -> list[str]:
+    return pretrained("AutoConfig", name).architectures or []
+
+
+def model_input(samples: Samples, min_seconds: float = 0.1, max_seconds: int = 60) -> Samples:
+    """Returns the clip at `RATE`, padded or cut to a length that a model accepts."""
+    audio = resample(samples, SAMPLE_RATE, RATE)[: max_seconds * RATE]
+    return np.pad(audio, (0, max(0, round(min_seconds * RATE) - len(audio))))

@@ -1,13 +1,8 @@
 """UTMOS22, the strong learner: a predicted mean opinion score from 1 to 5."""
 
-import numpy as np
-
-from unistream_jax.audio.resample import resample
-from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.audio.timebase import Samples
 from unistream_jax.errors import UserError, first_line, import_extra
-from unistream_jax.torch_models.device import on_best_device
-
-_RATE = 16_000
+from unistream_jax.torch_models.device import model_input, on_best_device
 
 
 class Utmos:
@@ -26,7 +21,6 @@ class Utmos:
             raise UserError(f"{self.name}: cannot be loaded ({first_line(error)})") from None
 
     def rate(self, samples: Samples) -> float:
-        """Of the first minute. One clip at a time, since padding would shift the score."""
-        audio = resample(samples, SAMPLE_RATE, _RATE)[: 60 * _RATE]
-        audio = np.pad(audio, (0, max(0, _RATE // 10 - len(audio))))
-        return float(self._model.score(self._torch.tensor(audio, device=self._device)[None])[0])
+        """Scores the first minute. Clips are not batched, since padding would shift the score."""
+        audio = self._torch.tensor(model_input(samples), device=self._device)
+        return float(self._model.score(audio[None])[0])

@@ -1,4 +1,4 @@
-"""A wav2vec2 character CTC model, as an aligner's scores and as a recogniser."""
+"""A wav2vec2 character CTC model, for forced alignment and for ASR."""
 
 from collections.abc import Sequence
 
@@ -10,10 +10,10 @@ from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.batching import in_buckets
 from unistream_jax.errors import import_extra
 from unistream_jax.labels.forced_alignment import Alphabet
-from unistream_jax.torch_models.hub import pretrained
+from unistream_jax.torch_models.device import RATE, pretrained
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
-_RATE, _HOP, _RECEPTIVE_FIELD = 16_000, 320, 400
+_HOP, _RECEPTIVE_FIELD = 320, 400
 # Attention costs the square of the length, so long audio goes through in overlapping windows.
 _WINDOW_FRAMES, _CONTEXT_FRAMES = 1500, 100
 _BATCH_SECONDS = 120
@@ -22,7 +22,7 @@ _BATCH_SECONDS = 120
 class Wav2Vec2:
     """On an accelerator, clips are padded to whole seconds and run `batch_seconds` at a time."""
 
-    frame_seconds = _HOP / _RATE
+    frame_seconds = _HOP / RATE
 
     def __init__(self, name: str = DEFAULT_MODEL, batch_seconds: int | None = None) -> None:
         self._torch, self.name = import_extra("torch", "judges", name), name
@@ -34,7 +34,7 @@ class Wav2Vec2:
         self.alphabet = Alphabet(symbols, model.config.pad_token_id, separator)
         if batch_seconds is None:  # One clip fills a CPU's cores, so padding would be waste.
             batch_seconds = 0 if model.device.type == "cpu" else _BATCH_SECONDS
-        self._budget, self._step = batch_seconds * _RATE, _RATE if batch_seconds else 1
+        self._budget, self._step = batch_seconds * RATE, RATE if batch_seconds else 1
 
     def log_probs(self, clips: Sequence[Samples]) -> list[Float[np.ndarray, "frames symbols"]]:
         windows = [_windows(samples) for samples in clips]
@@ -52,8 +52,8 @@ class Wav2Vec2:
 
 
 def _windows(samples: Samples) -> list[tuple[Samples, slice]]:
-    """Each window's audio, and those of its frames that are neither context nor padding."""
-    audio = resample(samples, SAMPLE_RATE, _RATE)
+    """Returns each window's audio, and its frames that are neither context nor padding."""
+    audio = resample(samples, SAMPLE_RATE, RATE)
     audio = np.pad(audio, (0, max(0, _RECEPTIVE_FIELD - len(audio))))
     audio = (audio - audio.mean()) / np.sqrt(audio.var() + 1e-7)
     windows, frames = [], (len(audio) - _RECEPTIVE_FIELD) // _HOP + 1

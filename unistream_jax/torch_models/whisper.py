@@ -1,4 +1,4 @@
-"""Whisper, as a recogniser and as a source of word times."""
+"""Whisper, for ASR and for word timestamps."""
 
 import contextlib
 import copy
@@ -15,15 +15,15 @@ from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.batching import in_groups
 from unistream_jax.errors import UserError, import_extra
 from unistream_jax.labels.attention_alignment import Attention
-from unistream_jax.torch_models.hub import pretrained
+from unistream_jax.torch_models.device import RATE, pretrained
 
-_RATE, _WINDOW_SECONDS = 16_000, 30
-_ROWS, _MOST_TOKENS = 8, 444
+_WINDOW_SECONDS = 30
+_BATCH_SIZE, _MAX_TOKENS = 8, 444
 _TOKENS_PER_SECOND = 14  # Twice the fastest speech. It bounds a loop.
 
 
 class Whisper:
-    """Greedy. Audio over 30 s is cut into equal parts."""
+    """Decoding is greedy. Audio over 30 s is cut into equal parts."""
 
     frame_seconds = 0.02
     _seed_tts = False
@@ -36,31 +36,31 @@ class Whisper:
         self.is_multilingual = bool(self._languages)
 
     def as_in_seed_tts(self) -> Self:
-        """That benchmark resamples by FFT, hears only the first 30 s, and lets a loop run on."""
-        judge = copy.copy(self)
-        judge._seed_tts = True
-        return judge
+        """Returns a copy that resamples by FFT, reads only 30 s, and does not cut off a loop."""
+        model = copy.copy(self)
+        model._seed_tts = True
+        return model
 
     def transcribe(self, clips: Sequence[Samples], languages: Sequence[str]) -> list[str]:
         """Without a language, Whisper guesses it."""
         parts: dict[str, list[tuple[int, Samples]]] = defaultdict(list)
         for index, (samples, language) in enumerate(zip(clips, languages, strict=True)):
-            audio = resample(samples, SAMPLE_RATE, _RATE)
-            pieces = np.array_split(audio, len(audio) // (_WINDOW_SECONDS * _RATE) + 1)
+            audio = resample(samples, SAMPLE_RATE, RATE)
+            pieces = np.array_split(audio, len(audio) // (_WINDOW_SECONDS * RATE) + 1)
             if self._seed_tts:
                 from scipy import signal
 
-                pieces = [signal.resample(samples, max(len(audio), 1))[: _WINDOW_SECONDS * _RATE]]
+                pieces = [signal.resample(samples, max(len(audio), 1))[: _WINDOW_SECONDS * RATE]]
             parts[self._code(language)] += [(index, piece) for piece in pieces]
         texts: list[list[str]] = [[] for _ in clips]
         for code, members in parts.items():
             options = {"task": "transcribe", "language": code or None} if self._languages else {}
-            for batch in in_groups(members, lambda _: 1, _ROWS):
-                limits = [10 + _TOKENS_PER_SECOND * len(piece) // _RATE for _, piece in batch]
-                limits = [_MOST_TOKENS] * len(batch) if self._seed_tts else limits
+            for batch in in_groups(members, lambda _: 1, _BATCH_SIZE):
+                limits = [10 + _TOKENS_PER_SECOND * len(piece) // RATE for _, piece in batch]
+                limits = [_MAX_TOKENS] * len(batch) if self._seed_tts else limits
                 features = self._features([piece for _, piece in batch])
-                written = self._model.generate(features, max_new_tokens=max(limits), **options)
-                for (index, _), tokens, limit in zip(batch, written, limits, strict=True):
+                generated = self._model.generate(features, max_new_tokens=max(limits), **options)
+                for (index, _), tokens, limit in zip(batch, generated, limits, strict=True):
                     text = self._processor.decode(tokens[:limit], skip_special_tokens=True)
                     texts[index] += text.split()
         return [" ".join(words) for words in texts]
@@ -71,14 +71,14 @@ class Whisper:
         transcripts: Sequence[Sequence[str]],
         languages: Sequence[str],
     ) -> Iterator[Attention | None]:
-        """Where its alignment heads look as it is fed the words. None for over a window's worth."""
+        """Yields the alignment heads' cross-attention under teacher forcing; None beyond 30 s."""
         work = zip(clips, transcripts, languages, strict=True)
-        for batch in in_groups(work, lambda _: 1, _ROWS):
-            audio = [resample(samples, SAMPLE_RATE, _RATE) for samples, _, _ in batch]
+        for batch in in_groups(work, lambda _: 1, _BATCH_SIZE):
+            audio = [resample(samples, SAMPLE_RATE, RATE) for samples, _, _ in batch]
             with self._torch.inference_mode():
                 states = self._model.model.encoder(self._features(audio)).last_hidden_state
             for row, (_, words, language) in enumerate(batch):
-                frames = math.ceil(len(audio[row]) / _RATE / self.frame_seconds)
+                frames = math.ceil(len(audio[row]) / RATE / self.frame_seconds)
                 fits = frames <= states.shape[1]
                 yield (
                     self._attention(states[row : row + 1], frames, words, language)
@@ -115,10 +115,10 @@ class Whisper:
             keys = {layer: each.k_proj(states[0, :frames]) for layer, each in attentions.items()}
             weights = []
             for layer, head in heads:
-                depth = attentions[layer].head_dim
-                own = slice(head * depth, (head + 1) * depth)
+                head_dim = attentions[layer].head_dim
+                own = slice(head * head_dim, (head + 1) * head_dim)
                 scores = queries[layer][len(prompt) - 1 :, own] @ keys[layer][:, own].T
-                weights.append((scores * depth**-0.5).softmax(-1).cpu().numpy())
+                weights.append((scores * head_dim**-0.5).softmax(-1).cpu().numpy())
         return Attention(np.stack(weights), [len(piece) for piece in pieces], score)
 
     @property
@@ -133,5 +133,5 @@ class Whisper:
         return code
 
     def _features(self, audio: Sequence[Samples]) -> Any:
-        features = self._processor(list(audio), sampling_rate=_RATE, return_tensors="pt")
+        features = self._processor(list(audio), sampling_rate=RATE, return_tensors="pt")
         return features.input_features.to(self._model.device)

@@ -11,19 +11,20 @@ from jaxtyping import Array, Float, PyTree
 
 from unistream_jax.audio.loudness import normalize_loudness
 from unistream_jax.audio.timebase import FRAME_RATE, frames_until
+from unistream_jax.compilation import compilation_cache
 from unistream_jax.data.labels import Label
 from unistream_jax.data.shards import Split
 from unistream_jax.errors import Rejected, UserError
-from unistream_jax.evaluation import bootstrap, metrics
-from unistream_jax.evaluation.fingerprints import data_fingerprints
+from unistream_jax.evaluation import metrics
 from unistream_jax.evaluation.result import Result
-from unistream_jax.evaluation.result_folder import claim
+from unistream_jax.evaluation.result_folder import claim, data_fingerprints
 from unistream_jax.evaluation.selection import choose_prompts, chosen
 from unistream_jax.layers.execution import cast_for_inference, compute_dtype, on_device
 from unistream_jax.progress import tracked
 from unistream_jax.speech.batch_encoder import BatchEncoder
 from unistream_jax.text.casing import normal_case
 from unistream_jax.unistream.batches import Example, Rows, RowShape, pack_row, stack_rows
+from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.layouts import (
     AsrLayout,
     Interleaved,
@@ -48,6 +49,7 @@ Pooling = Float[np.ndarray, "modalities words length"]
 WordStates = Float[np.ndarray, "tasks modalities words layers width"]
 
 
+@compilation_cache()
 def probe_layers(
     models: dict[str, ModelFolder],
     split: Split,
@@ -55,30 +57,35 @@ def probe_layers(
     seed: int = 0,
     folder: Path | None = None,
 ) -> Result:
-    """All models read the first one's layouts and latents, teacher-forced."""
+    """Returns, for each layer, how alike a word's hidden states are across modalities and tasks.
+
+    Args:
+        models: Model folders by name. All are teacher-forced on the first one's sequences.
+        split: The data. Only utterances with word timestamps are used.
+        limit: The number of utterances to use.
+        seed: The seed that chooses the voice prompts.
+        folder: The folder that the result will be saved in, which must hold no other's.
+    """
     name, first = next(iter(models.items()))
-    config = first.config
-    if not (config.asr and config.tts) or isinstance(config.tts, StockLayout):
+    config, asr, tts = first.config(ModelConfig, name), *map(first.parts.get, ("asr", "tts"))
+    if not (asr and tts) or isinstance(tts, StockLayout):
         raise UserError(f"{name}: the probe needs a Uni-Stream that was trained on both tasks")
-    used = list(
-        _examples(first, split, chosen(np.flatnonzero(split.index["words"] > 0), limit), seed)
-    )
+    indices = chosen(np.flatnonzero(split.index["words"] > 0), limit)
+    used = list(_examples(first, split, indices, seed))
     if len(used) < 2:
-        raise UserError(f"{split.folder}: '{split.name}' needs two utterances with word times")
+        raise UserError(f"{split.folder}: '{split.name}' needs two utterances with word timestamps")
     items = [{"id": label.id, "speaker": label.speaker, "text": label.text} for label, _ in used]
 
     def inputs() -> dict[str, Any]:
-        each = [loaded_fingerprint(x.config, x.params, x.text) for x in models.values()]
+        each = [loaded_fingerprint(x.parts, x.params, x.text) for x in models.values()]
         return {"model": each} | data_fingerprints(split)
 
     claim(folder, inputs, {"task": "probe", "utterances": len(items), "seed": seed})
-    groups, curves = metrics.units(items)[1], {}
+    groups, curves = metrics.resampling_groups(items)[1], {}
     for name, model in models.items():
-        if model.config.unistream != config.unistream:
+        if model.parts.get("unistream") != config.unistream:
             raise UserError(f"{name}: has another architecture or vocabulary")
-        states = _word_states(
-            model, [tasks for _, tasks in used], (config.asr.window, config.tts.window)
-        )
+        states = _word_states(model, [tasks for _, tasks in used], (asr.window, tts.window))
         curves[name] = {
             pair: _curve([s[one] for s in states], [s[other] for s in states], groups)
             for pair, (one, other) in PAIRS.items()
@@ -96,9 +103,9 @@ def matched_similarity(
     one: Sequence[Float[np.ndarray, "words layers width"]],
     other: Sequence[Float[np.ndarray, "words layers width"]],
 ) -> Float[np.ndarray, "utterances layers"]:
-    """Summed over an utterance's words: the cosine to itself, less that to other utterances' words.
+    """Returns a word's cosine to itself, less its mean cosine to other utterances' words.
 
-    Each side is centred first.
+    Each side is centred first, and the result is summed over each utterance's words.
     """
 
     def directions(side: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -107,20 +114,20 @@ def matched_similarity(
             (x - centre) / (np.linalg.norm(x - centre, axis=-1, keepdims=True) + 1e-9) for x in side
         ]
 
-    ours, theirs = directions(one), directions(other)
-    total, count = sum(x.sum(axis=0) for x in theirs), sum(map(len, theirs))
+    left, right = directions(one), directions(other)
+    total, count = sum(x.sum(axis=0) for x in right), sum(map(len, right))
     return np.array(
         [
             (a * (b - (total - b.sum(axis=0)) / (count - len(b)))).sum(axis=(0, 2))
-            for a, b in zip(ours, theirs, strict=True)
+            for a, b in zip(left, right, strict=True)
         ]
     )
 
 
 def _curve(one: list[np.ndarray], other: list[np.ndarray], groups: list[str]) -> dict[str, Any]:
     totals, words = matched_similarity(one, other), np.array([[len(x)] for x in one], float)
-    mean = bootstrap.ratio(totals, words)
-    low, high = bootstrap.interval(mean, bootstrap.deviations(totals, words, groups))
+    mean = metrics.ratio(totals, words)
+    low, high = metrics.interval(mean, metrics.deviations(totals, words, groups))
     return {
         name: x.round(3).tolist() for name, x in {"mean": mean, "low": low, "high": high}.items()
     }
@@ -129,9 +136,8 @@ def _curve(one: list[np.ndarray], other: list[np.ndarray], groups: list[str]) ->
 def _examples(
     model: ModelFolder, split: Split, indices: list[int], seed: int
 ) -> Iterator[tuple[Label, list[tuple[Example, Pooling]]]]:
-    config = model.config
-    assert config.speech_tokenizer and config.unistream and config.asr and config.tts
-    encoder = BatchEncoder(config.speech_tokenizer, model.params["speech_tokenizer"])
+    config, asr, tts = model.config(ModelConfig), model.parts["asr"], model.parts["tts"]
+    encoder = BatchEncoder(config.speech_tokenizer, model.params.get("speech_tokenizer", {}))
     vocab = Vocabulary(config.unistream.special_tokens, model.text)
     drawn = zip(indices, choose_prompts(split, indices, seed), strict=True)
     prompts = {index: prompt for index, (prompt, _) in drawn if prompt is not None}
@@ -139,9 +145,9 @@ def _examples(
     encoded = encoder([encoder.inputs(normalize_loudness(split.audio(index))) for index in needed])
     latents = dict(zip(needed, encoded, strict=True))
     for index, prompt in prompts.items():
-        label, voice = split.labels[index], latents[prompt][: config.tts.voice_frames]
+        label, voice = split.labels[index], latents[prompt][: tts.voice_frames]
         try:
-            built = [_built(x, vocab, label, len(voice)) for x in (config.asr, config.tts)]
+            built = [_built(x, vocab, label, len(voice)) for x in (asr, tts)]
         except Rejected:
             continue
         voices = zip(built, (None, voice), strict=True)
@@ -151,7 +157,7 @@ def _examples(
 def _built(
     layout: AsrLayout | TtsLayout, vocab: Vocabulary, label: Label, voice_frames: int
 ) -> tuple[Interleaved, Pooling]:
-    """The layout is walked with a tag for each token, which shows where each word came to lie."""
+    """Builds the sequence with a unique tag for each token, to find each word's positions."""
     timed = label.words or ()
     cased = zip(normal_case([word.text for word in timed]), timed, strict=True)
     words = [(ids, word) for text, word in cased if (ids := vocab.text.encode_word(text))]
@@ -187,10 +193,8 @@ def _layer_states(
 def _word_states(
     model: ModelFolder, utterances: list[list[tuple[Example, Pooling]]], windows: tuple[int, int]
 ) -> list[WordStates]:
-    assert model.config.unistream is not None
-    network = UniStream(model.config.unistream, compute_dtype())
-    weights = cast_for_inference(model.params["unistream"], network.dtype)
-    params = on_device(weights)
+    network = UniStream(model.parts["unistream"], compute_dtype())
+    params = on_device(cast_for_inference(model.params["unistream"], network.dtype))
     length = max(len(example.sequence) for tasks in utterances for example, _ in tasks)
 
     def pooled(example: Example, pooling: Pooling, window: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What the quickstart leaves to look at and listen to."""
+"""The quickstart's last step: scores, audio samples and an HTML report."""
 
 import itertools
 import os
@@ -11,24 +11,26 @@ from unistream_jax.corpus.readers.piper import VOICES
 from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation.asr import evaluate_asr
-from unistream_jax.evaluation.own_audio import is_own_audio, write_own_audio
-from unistream_jax.evaluation.panel import Panel
+from unistream_jax.evaluation.panel import Panel, SelfRecognizer
 from unistream_jax.evaluation.report import sections, training_curves
 from unistream_jax.evaluation.result import REPORT, Result
-from unistream_jax.evaluation.tts import OwnEars, evaluate_tts
+from unistream_jax.evaluation.result_folder import is_own_audio, write_own_audio
+from unistream_jax.evaluation.tts import evaluate_tts
 from unistream_jax.evaluation.tts_cases import cases_of_split
 from unistream_jax.folders import write_whole
 from unistream_jax.pages.html import is_page, tag, write_page
 from unistream_jax.recipes.experiment import Run
 from unistream_jax.recipes.runner import WORK_FOLDER
-from unistream_jax.systems import load
+from unistream_jax.unistream.session import load
 
 _SAMPLES = 4
 _VOCABULARY, _TITLE = "vocabulary.txt", "Uni-Stream quickstart"
 
 
 @dataclass(frozen=True)
-class Showcase:
+class QuickstartReport:
+    """The results, and the paths of what was written."""
+
     model: Path
     data: Path
     asr: Result
@@ -40,7 +42,7 @@ class Showcase:
 
 
 def require_room(workdir: Path) -> None:
-    """Refuses a new work folder in which a user's file has a name that the showcase needs."""
+    """Refuses a new work folder in which a user's file has a name that the quickstart needs."""
     if (taken := _places(workdir)) and not (workdir / WORK_FOLDER.header).exists():
         raise UserError(
             f"{taken[0]}: the quickstart writes a file of this name; "
@@ -56,18 +58,14 @@ def _places(workdir: Path) -> list[Path]:
     return [*blocked, *filter(os.path.lexists, places)]
 
 
-def _is_report(path: Path) -> bool:
-    return is_page(path, _TITLE)
-
-
 def _free(path: Path, is_ours: Callable[[Path], bool]) -> Path:
-    """A file that came since the work began stays, and ours gets a number."""
+    """Returns the path, or a numbered one if a user's file has appeared there since the start."""
     numbered = (path.with_stem(f"{path.stem}-{n}") for n in itertools.count(2))
     names = itertools.chain([path], numbered)
     return next(name for name in names if not os.path.lexists(name) or is_ours(name))
 
 
-def make_showcase(run: Run) -> Showcase:
+def write_report(run: Run) -> QuickstartReport:
     """Scores the exported model on unseen texts, and writes voices, samples and the word list."""
     model, data = load(run.output("export")), DataSet(run.output("corpus"))
     words = "".join(f"{word}\n" for word in sorted(model.text.vocabulary or ())).encode()
@@ -88,14 +86,13 @@ def make_showcase(run: Run) -> Showcase:
         audio = model.synthesize(label.text, voices.get(label.speaker))
         samples[store(f"samples/{number}-{label.speaker}.wav", audio)] = label.text
     asr = evaluate_asr(model, data["test-words"])
-    tts = evaluate_tts(
-        model, cases_of_split(sentences), Panel(OwnEars(model), "none", "none"), "plain"
-    )
+    panel = Panel(SelfRecognizer(model), "none", "none")
+    tts = evaluate_tts(model, cases_of_split(sentences), panel, "plain")
     stages = [stage.name for stage in run.experiment.training_stages]
-    report = _free(run.workdir / REPORT, _is_report)
+    report = _free(run.workdir / REPORT, lambda path: is_page(path, _TITLE))
     body = [tag("h2", "Training"), training_curves(run.workdir, stages)]
-    body += [tag("h2", "Listening to unseen random word orders"), *sections(asr)]
-    body += [tag("h2", "Speaking unseen sentences"), *sections(tts)]
+    body += [tag("h2", "ASR on unseen random word orders"), *sections(asr)]
+    body += [tag("h2", "TTS on unseen sentences"), *sections(tts)]
     write_page(report, _TITLE, body)
     files = sorted(voices.values()), samples, vocabulary, report
-    return Showcase(run.output("export"), data.folder, asr, tts, *files)
+    return QuickstartReport(run.output("export"), data.folder, asr, tts, *files)

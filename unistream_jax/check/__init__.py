@@ -1,1 +1,0 @@
-"""`unistream check`: right results and speed on this machine, with no download."""
