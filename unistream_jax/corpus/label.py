@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -76,28 +76,26 @@ def label(
 class _Labelling(DataJob):
     data: DataSet
     settings: Labelling
-
-    def __post_init__(self) -> None:
-        self._open = functools.cache(open_label_source)
-        self._error_models: dict[str, TimingErrorModel] = {}
+    error_models: dict[str, TimingErrorModel] = field(default_factory=dict)
 
     @functools.cached_property
     def _sources(self) -> tuple[list[LabelSource], list[LabelSource]]:
-        return [*map(self._open, self.settings.hypotheses)], [*map(self._open, self.settings.times)]
+        """The sources of hypotheses and of timestamps. One that gives both is loaded once."""
+        opened, settings = functools.cache(open_label_source), self.settings
+        return [*map(opened, settings.hypotheses)], [*map(opened, settings.times)]
 
     def parts(self) -> Iterator[tuple[Part, int]]:
         """Yields a part for each shard."""
         (_, aligners), settings = self._sources, self.settings
-        self._error_models = {source.name: source.error_model for source in aligners}
+        self.error_models = {source.name: source.error_model for source in aligners}
         if settings.reference:
-            self._error_models = fit_error_models(aligners, DataSet(settings.reference))
+            self.error_models = fit_error_models(aligners, DataSet(settings.reference))
+        names = *settings.hypotheses, *settings.times
         shared = {
             "data": self.data.fingerprint,
             "settings": asdict(settings),
-            "files": [
-                digest(file_versions(x), 64) for x in (*settings.hypotheses, *settings.times)
-            ],
-            "trusts": {name: astuple(model) for name, model in self._error_models.items()},
+            "files": [digest(file_versions(name), 64) for name in names],
+            "trusts": {name: astuple(model) for name, model in self.error_models.items()},
         }
         for name, split in self.data.splits.items():
             _, starts, counts = np.unique(split.index["shard"], True, return_counts=True)
@@ -112,28 +110,23 @@ class _Labelling(DataJob):
 
     def work(self, task: tuple[Split, np.ndarray, bool]) -> list[_Item]:
         split, indices, reads_audio = task
-        labels = zip(indices.tolist(), split.read_labels(indices), strict=True)
-        split = split.holding(["audio"], indices) if reads_audio else split
-        return [
-            self._item(split, index, LabelOutcome(label), reads_audio) for index, label in labels
-        ]
-
-    def _item(self, split: Split, index: int, outcome: LabelOutcome, reads_audio: bool) -> _Item:
-        try:
-            if not is_test(split.name):
-                self.settings.filters.check_duration(outcome.label)
-        except Rejected as reason:
-            outcome.dropped = str(reason)
-        audio = split.audio(index) if reads_audio and not outcome.dropped else _NO_AUDIO
-        return int(split.index["record"][index]), outcome, audio
+        split, items = split.holding(["audio"], indices) if reads_audio else split, []
+        outcomes = map(LabelOutcome, split.read_labels(indices))
+        for index, outcome in zip(indices.tolist(), outcomes, strict=True):
+            try:
+                if not is_test(split.name):
+                    self.settings.filters.check_duration(outcome.label)
+            except Rejected as reason:
+                outcome.dropped = str(reason)
+            audio = split.audio(index) if reads_audio and not outcome.dropped else _NO_AUDIO
+            items.append((int(split.index["record"][index]), outcome, audio))
+        return items
 
     def write(self, part: Part, results: Iterator[_Item], writer: PartWriter) -> None:
         split = self.data[part["split"]]
-        error_models = {
-            name: TimingErrorModel(*map(tuple, x)) for name, x in part["trusts"].items()
-        }
+        fitted = {name: TimingErrorModel(*map(tuple, x)) for name, x in part["trusts"].items()}
         (hypotheses, sources), filters = self._sources, self.settings.filters
-        aligners = Aligners(sources, error_models, filters.min_score)
+        aligners = Aligners(sources, fitted, filters.min_score)
         labeller = Labeller(hypotheses, aligners, filters, checked_language(self.settings.language))
         for group in in_groups(results, lambda item: item[1].label.seconds, GROUP_SECONDS):
             todo = [(outcome.label, audio) for _, outcome, audio in group if not outcome.dropped]
@@ -154,4 +147,4 @@ class _Labelling(DataJob):
         return self.data.drawn_validation
 
     def conclude(self, scratch: Path) -> None:
-        label_report.write(scratch, asdict(self.settings), self._error_models)
+        label_report.write(scratch, asdict(self.settings), self.error_models)

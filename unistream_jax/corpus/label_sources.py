@@ -102,9 +102,7 @@ class _Given(LabelSource):
 
     def times(self, clips: Clips, transcripts: Transcripts) -> list[Timing | Unaligned]:
         if self.files and not self.files.timed:
-            raise UserError(
-                f"{self.name}: has no word timestamps; those come in CTM or TextGrid files"
-            )
+            raise UserError(f"{self.name}: has no timestamps; those come in CTM or TextGrid files")
 
         def time(words: Sequence[str], timed: Sequence[Word] | None, label: Label) -> Timing:
             guessed = () if self.files else label.guessed
@@ -161,9 +159,8 @@ class _Whisper(LabelSource):
 
     def __post_init__(self) -> None:
         """`base` and `small` look ahead of the word that they write, and `tiny` does not."""
-        self.error_model = TimingErrorModel(
-            (0.05, 0.05), (0, 0) if self.model.is_tiny else (-0.11, -0.13)
-        )
+        bias = (0, 0) if self.model.is_tiny else (-0.11, -0.13)
+        self.error_model = TimingErrorModel((0.05, 0.05), bias)
 
     @property
     def english_only(self) -> bool:
@@ -198,13 +195,13 @@ def open_label_source(name: str) -> LabelSource:
         if (folder := ModelFolder.open(path)).parts.get("speller") is None:
             raise UserError(f"{name}: holds no aligner; experiments/aligner.py trains one")
         return _OwnCtc(name, CtcAligner(folder.parts["speller"], folder.params["speller"]))
-    if is_annotations(name):
+    if _is_annotations(name):
         return _Given(name, Annotations(path))
     model = open_recognizer(str(local_copy(path)) if is_remote(path) else name)
     return _Whisper(name, model) if isinstance(model, Whisper) else _Ctc(name, model)
 
 
-def is_annotations(name: str) -> bool:
+def _is_annotations(name: str) -> bool:
     path = locate(name)
     if is_remote(path) or path.exists():
         return not (path / "config.json").exists()
@@ -257,10 +254,8 @@ class Aligners:
         usable = [(source, result) for source, result in able if isinstance(result, Timing)]
         if not usable:
             raise next((x for _, x in able if isinstance(x, Unaligned)), UnknownLanguage())
-        error_models = [
-            self.error_models.get(source.name, source.error_model) for source, _ in usable
-        ]
-        timing = merge([timing for _, timing in usable], error_models, label.seconds)
+        models = [self.error_models.get(source.name, source.error_model) for source, _ in usable]
+        timing = merge([timing for _, timing in usable], models, label.seconds)
         if timing.score is not None and not any(self._passes(t, s.min_score) for s, t in usable):
             raise Mismatch(timing)
         return timing

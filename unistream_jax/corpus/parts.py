@@ -14,21 +14,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from unistream_jax import folders
 from unistream_jax.corpus.sources import file_version
 from unistream_jax.data.shard_reader import REMOTE_READERS
 from unistream_jax.data.shard_writer import SKIPPED, TALLY, PartWriter, Receipt, join_parts
 from unistream_jax.data.shards import FORMAT, SHARD_NAME, DataSet
 from unistream_jax.errors import UserError
-from unistream_jax.folders import (
-    UNFINISHED,
-    has_signature,
-    mark_unfinished,
-    move_in,
-    not_ours,
-    remove_if_empty,
-    remove_own,
-    remove_reserved,
-)
 from unistream_jax.locations import entries, is_remote
 from unistream_jax.progress import progress_bar, say
 from unistream_jax.resume import ResultFiles, digest
@@ -37,7 +28,7 @@ from unistream_jax.work_lock import locked, remove_lock
 
 Part = Any  # A JSON value that holds everything on which a part's records depend.
 _PARTS, _PART_FILE = "parts", r"\d+-[0-9a-f]{16}\.(json|done)"
-_SHARD_SIGNATURE = bytes.fromhex("83af70d10d884a3f")  # How every ArrayRecord file starts.
+_SIGNATURE = bytes.fromhex("83af70d10d884a3f")  # How every ArrayRecord file starts.
 
 
 class DataJob(abc.ABC):
@@ -91,10 +82,10 @@ def run_parts(
 
     def plan() -> list[tuple[str, int]]:
         nonlocal ours
-        mark_unfinished(out, _PARTS)
+        folders.mark_unfinished(out, _PARTS)
         held.enter_context(locked(out))
         ours = True
-        remove_reserved(out)  # A join that was cut short leaves files.
+        folders.remove_reserved(out)  # A join that was cut short leaves files.
         return _plan(job, out, listing, name)
 
     try:
@@ -105,10 +96,10 @@ def run_parts(
     except UserError:
         if ours and not any(file.endswith(".done") for file in _part_files(out)):
             _remove_shards(out, _numbers(_part_files(out)))
-            remove_reserved(out)
+            folders.remove_reserved(out)
             _finish(out)
             if not existed:
-                remove_if_empty(out)
+                folders.remove_if_empty(out)
         raise
     workers.on_leader(lambda: _finish(out))
     return DataSet(out)
@@ -121,7 +112,7 @@ def _plan(job: DataJob, out: Path, listing: list[str], name: str) -> list[tuple[
     planned, done, shards = _numbers(found), set[str](), _by_part(present)
     receipts = ResultFiles(out / _PARTS)
     if taken := present & {SKIPPED, TALLY, FORMAT.header}:  # Now, and not after all the work.
-        raise not_ours(out / min(taken))
+        raise folders.not_ours(out / min(taken))
     for number, (part, items) in enumerate(job.parts()):
         listing.append(key := f"{number}-{digest(part, 16)}")
         if f"{key}.done" in found and receipts.is_finished(key, lambda x: _is_current(x, present)):
@@ -129,7 +120,7 @@ def _plan(job: DataJob, out: Path, listing: list[str], name: str) -> list[tuple[
             continue
         for path in (out / file for file in shards[number]):
             if number not in planned or not _is_shard(path):
-                raise not_ours(path)
+                raise folders.not_ours(path)
         (out / _PARTS / f"{key}.json").write_text(json.dumps(part))
         todo.append((key, items))
     # Receipts go first and plans last, so that a kill in between leaves no shard unaccounted for.
@@ -172,17 +163,17 @@ def _join(job: DataJob, out: Path, listing: list[str]) -> None:
     with _scratch() as scratch:
         if not join_parts(scratch, receipts, job.drawn_validation()).splits:
             causes = (scratch / SKIPPED).read_text().partition("\n")[0]
-            remove_own(out / _PARTS, _PART_FILE)
+            folders.remove_own(out / _PARTS, _PART_FILE)
             raise UserError(f"{out}: not written, as no item could be used; the first: {causes}")
         job.conclude(scratch)
-        move_in(scratch, out)
+        folders.move_in(scratch, out)
 
 
 def _finish(out: Path) -> None:
-    (out / UNFINISHED).unlink()
+    (out / folders.UNFINISHED).unlink()
     remove_lock(out)
-    remove_own(out / _PARTS, _PART_FILE)
-    remove_if_empty(out / _PARTS)
+    folders.remove_own(out / _PARTS, _PART_FILE)
+    folders.remove_if_empty(out / _PARTS)
 
 
 def _is_current(stored: dict[str, Any], present: set[str]) -> bool:
@@ -217,7 +208,7 @@ def _by_part(names: Iterable[str]) -> defaultdict[int, list[str]]:
 
 def _is_shard(path: Path) -> bool:
     """Returns whether a file is a shard. That of a killed writer may still be empty."""
-    return path.is_file() and (not path.stat().st_size or has_signature(path, _SHARD_SIGNATURE))
+    return path.is_file() and (not path.stat().st_size or folders.has_signature(path, _SIGNATURE))
 
 
 def _remove_shards(out: Path, parts: set[int]) -> None:

@@ -3,7 +3,6 @@
 import itertools
 import unicodedata
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 from unistream_jax.data.utterance import Word
 from unistream_jax.text.casing import normal_case
@@ -13,11 +12,7 @@ from unistream_jax.text.spoken_form import spoken_form, spoken_phrases
 from unistream_jax.text.words import split_words, word_key, written_words
 
 _Marked = tuple[Word, bool]  # With whether its times are guessed.
-
-
-class TimedWords(NamedTuple):
-    words: tuple[Word, ...]
-    guessed: tuple[int, ...]
+TimedWords = tuple[tuple[Word, ...], tuple[int, ...]]  # With the indices of the guessed ones.
 
 
 def cleaned(text: str) -> str:
@@ -80,4 +75,4 @@ def _sharing(texts: list[str], sources: list[_Marked]) -> list[_Marked]:
 
 def _gathered(marked: Sequence[_Marked]) -> TimedWords:
     guessed = tuple(n for n, (_, is_guess) in enumerate(marked) if is_guess)
-    return TimedWords(tuple(word for word, _ in marked), guessed)
+    return tuple(word for word, _ in marked), guessed

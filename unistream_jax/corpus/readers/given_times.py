@@ -16,6 +16,9 @@ from unistream_jax.text.words import spaced, split_words, word_key
 _LONGEST_RECORDING = 1e7
 _LONGEST_GUESSED_WORD = 1.0
 _TOLERANCE = 0.25
+PAUSES = ("", "<eps>", "<sil>", "sil", "sp", "[sil]", "!sil")
+_WORDS = re.compile(r"[\W_]*words?[\W_]*", re.IGNORECASE)
+Tier = tuple[str, list[Word]]  # A speaker, who may be unnamed, and their intervals.
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def timed_words(
 
 
 def _on_recording_clock(words: Sequence[Word], start: float, end: float | None) -> bool:
-    """Tools differ in whether a segment's word times count from its start or the recording's."""
+    """Tools differ in whether a segment's timestamps count from its start or the recording's."""
     if end is not None and words[-1].end > end - start + _TOLERANCE:
         return True
     return words[0].start >= start - 1e-3
@@ -111,11 +114,6 @@ def fitted(item: Utterance, samples: Samples) -> tuple[Utterance, Samples]:
         end = min(len(samples) / SAMPLE_RATE, start + _LONGEST_GUESSED_WORD * len(last))
         item = replace(item, words=(*item.words[:first], *_spread(last, start, end)))
     return item, samples
-
-
-PAUSES = ("", "<eps>", "<sil>", "sil", "sp", "[sil]", "!sil")
-_WORDS = re.compile(r"[\W_]*words?[\W_]*", re.IGNORECASE)
-Tier = tuple[str, list[Word]]  # A speaker, who may be unnamed, and their intervals.
 
 
 def read_tiers(path: Path) -> tuple[list[Tier], bool]:

@@ -41,9 +41,8 @@ def manifest_format(path: Path) -> str | None:
         if re.match(r"[{\[]", start) or ".json" in name:
             return "gigaspeech" if re.search(r'"audios"\s*:\s*\[', start) else _json_format(path)
         if layout := find_layout(path):
-            if {"clientid", "path", "sentence"} <= set(layout.columns):
-                return "common_voice"
-            return "csv"
+            is_common_voice = {"clientid", "path", "sentence"} <= set(layout.columns)
+            return "common_voice" if is_common_voice else "csv"
     return None
 
 

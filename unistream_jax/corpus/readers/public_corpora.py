@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from unistream_jax import schema
 from unistream_jax.audio.files import AUDIO_SUFFIXES
@@ -33,11 +33,13 @@ from unistream_jax.data.utterance import Items, Problem, Utterance
 from unistream_jax.errors import UserError
 from unistream_jax.locations import locate
 
-
-class _Entry(NamedTuple):
-    name: str
-    speaker: str
-    text: str
+_Entry = tuple[str, str, str]  # The audio file's stem, the speaker and the transcript.
+_AN4_FILES = "an4_train.transcription", "an4_test.transcription"
+_AN4_LINE = re.compile(r"(?P<text>.*)\((?P<name>\w+-(?P<speaker>\w+)-\w+)\)")
+# GigaSpeech's tags and held-out subsets.
+_MARKS = {"COMMA": ",", "PERIOD": ".", "QUESTIONMARK": "?", "EXCLAMATIONPOINT": "!"}
+_TAG = re.compile(rf"\s*<({'|'.join(_MARKS)}|SIL|NOISE|MUSIC|OTHER)>", re.IGNORECASE)
+_HELD_OUT = {"DEV": "validation", "TEST": "test"}
 
 
 def _read_transcripts(
@@ -49,10 +51,10 @@ def _read_transcripts(
         unlisted.add(path.stem.lower(), str(path))
 
     def utterance(line: str) -> Iterator[Utterance]:
-        entry = parse(line)
-        if not (audio := unlisted.pop(name := entry.name.lower())):
-            raise UserError(f"no audio file is named {entry.name}, or it is listed twice")
-        yield Utterance(name, locate(audio), entry.speaker, entry.text)
+        name, speaker, text = parse(line)
+        if not (audio := unlisted.pop(name.lower())):
+            raise UserError(f"no audio file is named {name}, or it is listed twice")
+        yield Utterance(name.lower(), locate(audio), speaker, text)
 
     transcripts = list(list_files(root, *suffixes))
     yield from read_each(root, transcripts, lambda path: each(numbered_lines(path), utterance))
@@ -67,23 +69,19 @@ def read_librispeech(root: Path) -> Items:
 
 def _librispeech_entry(line: str) -> _Entry:
     name, *words = line.split()
-    return _Entry(name, name.split("-")[0], " ".join(words))
-
-
-_TRAIN, _TEST = "an4_train.transcription", "an4_test.transcription"
-_AN4_LINE = re.compile(r"(?P<text>.*)\((?P<name>\w+-(?P<speaker>\w+)-\w+)\)")
+    return name, name.split("-")[0], " ".join(words)
 
 
 def read_an4(root: Path) -> Items:
     """Reads CMU's AN4: `etc/an4_{train,test}.transcription`, and audio below `wav/`."""
-    return _read_transcripts(root, (_TRAIN, _TEST), _an4_entry)
+    return _read_transcripts(root, _AN4_FILES, _an4_entry)
 
 
 def _an4_entry(line: str) -> _Entry:
     if not (match := _AN4_LINE.fullmatch(line)):
         raise UserError("expected 'WORDS (utterance-speaker-b)'")
     text = re.sub(r"</?s>", " ", match["text"], flags=re.IGNORECASE)
-    return _Entry(match["name"], match["speaker"].lower(), text)
+    return match["name"], match["speaker"].lower(), text
 
 
 def read_vctk(root: Path, subset: str = "mic1") -> Items:
@@ -165,11 +163,6 @@ def read_emilia(source: Path) -> Items:
 
     paths = list_files(source, ".jsonl", ".jsonl.gz", ".tar") if source.is_dir() else [source]
     return read_each(source, paths, read)
-
-
-_MARKS = {"COMMA": ",", "PERIOD": ".", "QUESTIONMARK": "?", "EXCLAMATIONPOINT": "!"}
-_TAG = re.compile(rf"\s*<({'|'.join(_MARKS)}|SIL|NOISE|MUSIC|OTHER)>", re.IGNORECASE)
-_HELD_OUT = {"DEV": "validation", "TEST": "test"}
 
 
 @dataclass(frozen=True)

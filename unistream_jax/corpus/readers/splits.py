@@ -64,7 +64,7 @@ class Validation:
 
     @functools.cached_property
     def _draw(self) -> tuple[bool, set[int]]:
-        """Whether speakers are drawn, and the hashes that change sides."""
+        """A pair: whether whole speakers are drawn, and the hashes that change sides."""
         share, total = self._share, self._total
         near = min(0.03, share / 5)
         # In a large corpus, that no speaker changes sides matters more than the exact share.

@@ -21,7 +21,7 @@ from unistream_jax.corpus.readers.text_files import (
     keyed,
     numbered_lines,
 )
-from unistream_jax.corpus.readers.webdataset import Archives
+from unistream_jax.corpus.readers.webdataset import archive_finder
 from unistream_jax.data.utterance import Items, Problem, Utterance, Word, language_tag, speaker_name
 from unistream_jax.errors import UserError
 
@@ -121,7 +121,7 @@ def read_nemo(source: Path) -> Items:
 
 
 def _nemo_manifest(manifest: Path) -> Items:
-    archives = Archives()
+    find_member = archive_finder()
 
     def utterance(line: _NemoLine) -> Utterance:
         name = line.audio_filepath.strip().replace("\\", "/")
@@ -130,7 +130,7 @@ def _nemo_manifest(manifest: Path) -> Items:
             audio = find_audio(line.audio_filepath, manifest)
         else:  # Further segments of one member are listed as `<name>-sub1.wav` and so on.
             archive = find_audio(f"audio_{line.shard_id}.tar", manifest)
-            audio = archives.find(archive, re.sub(r"-sub\d+$", "", Path(name).stem))
+            audio = find_member(archive, re.sub(r"-sub\d+$", "", Path(name).stem))
         start, times = line.offset or 0.0, None
         if length := line.duration if line.duration != -1 else None:
             times = span(start, start + length)
@@ -233,7 +233,7 @@ def _read_supervisions(path: Path) -> Items:
 
 
 def _read_cuts(path: Path) -> Items:
-    archives = Archives()
+    find_member = archive_finder()
     shar = path.with_name(re.sub(r"cuts(\.\d+).*", r"recording\1.tar", path.name, flags=re.I))
 
     def utterances(fields: dict[str, Any]) -> Items:
@@ -246,7 +246,7 @@ def _read_cuts(path: Path) -> Items:
 
         def utterance(entry: _Supervision) -> Iterator[Utterance]:
             if recording.sources[0].type == "shar":  # The member is the cut's own audio.
-                audio, offset = archives.find(shar, Path(cut.id).name), 0.0
+                audio, offset = find_member(shar, Path(cut.id).name), 0.0
             else:
                 audio, offset = _recording_audio(recording, entry.channel, path), cut.start
             yield _supervision_utterance(entry, audio, recording.id, offset)

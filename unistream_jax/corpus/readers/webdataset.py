@@ -1,8 +1,9 @@
 """Reads tar archives, such as WebDataset's, in which `<key>.wav` goes with `<key>.txt` or JSON."""
 
+import functools
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -92,20 +93,17 @@ def tar_members(path: Path) -> Iterator[Recording]:
         raise UserError(f"{path}: is no whole, uncompressed tar ({first_line(error)})") from None
 
 
-class Archives:
-    """Finds audio by name in tar files. It holds the listings of a few."""
+def archive_finder() -> Callable[[Path, str], Recording]:
+    """Returns a function that finds audio by its stem in a tar. It keeps the listings of a few."""
 
-    _HELD = 64
+    @functools.lru_cache(64)
+    def audio_in(archive: Path) -> dict[str, Recording]:
+        members = ((Path(x.member[0]), x) for x in tar_members(archive) if x.member)
+        return {name.stem: member for name, member in members if is_audio(name)}
 
-    def __init__(self) -> None:
-        self._listings: dict[Path, dict[str, Recording]] = {}
-
-    def find(self, archive: Path, stem: str) -> Recording:
-        if archive not in self._listings:
-            audio = [(Path(m.member[0]), m) for m in tar_members(archive) if m.member]
-            self._listings[archive] = {name.stem: m for name, m in audio if is_audio(name)}
-            if len(self._listings) > self._HELD:
-                del self._listings[next(iter(self._listings))]
-        if stem not in self._listings[archive]:
+    def find(archive: Path, stem: str) -> Recording:
+        if stem not in audio_in(archive):
             raise UserError(f"{archive} holds no audio named {stem}")
-        return self._listings[archive][stem]
+        return audio_in(archive)[stem]
+
+    return find
