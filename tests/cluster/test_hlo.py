@@ -2,8 +2,7 @@ import pytest
 
 from unistream_jax.cluster import hlo
 from unistream_jax.cluster.hardware import parse_hardware
-from unistream_jax.cluster.plan_compile import simulate
-from unistream_jax.cluster.plan_time import Transfer
+from unistream_jax.cluster.plan_compile import Transfer, simulate
 
 PROGRAM = """HloModule step, is_scheduled=true
 

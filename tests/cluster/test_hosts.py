@@ -121,7 +121,11 @@ OUTSIDE_THE_LOOP = """
 import sys, time
 from unistream_jax.cli.main import main
 from unistream_jax.train.trainer import Trainer
-Trainer.__init__ = lambda *_: print("waiting", flush=True) or time.sleep(600)
+def wait(*_):
+    print("waiting", flush=True)
+    while True:  # In short sleeps, since a signal that another thread receives ends none.
+        time.sleep(0.05)
+Trainer.__init__ = wait
 sys.exit(main())
 """
 

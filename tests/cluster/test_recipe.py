@@ -1,6 +1,5 @@
 import json
 import math
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -140,9 +139,7 @@ def test_a_finished_stage_need_not_fit_the_new_hardware(bench):
 
 
 def test_a_folder_whose_rate_was_not_scaled_is_refused_with_what_to_pass(tmp_path):
-    """The header is what `batch_multiple=4` wrote before it scaled the learning rate."""
-    (tmp_path / "tts/checkpoints").mkdir(parents=True)
-    shutil.copy(ROOT / "tests/cluster/unscaled_stage.json", tmp_path / "tts/stage.json")
+    start(load_experiment(SMOKE, ["batch_multiple=4", "batch_scaling=steps"]), tmp_path, "tts")
     with pytest.raises(UserError, match=r"learning_rate = .* add batch_scaling=steps; or else"):
         resume(load_experiment(SMOKE, ["batch_multiple=4"]), tmp_path)
     advice = ["tokenizer.batch_multiple=4", "tts.batch_multiple=4", "batch_scaling=steps"]

@@ -12,19 +12,31 @@ from jax.sharding import AbstractDevice
 from jaxtyping import PyTree
 
 from unistream_jax.cluster.hardware import Hardware
-from unistream_jax.cluster.plan_compile import CompiledStep, compile_only_devices, compile_step
+from unistream_jax.cluster.plan_compile import (
+    CompiledStep,
+    Transfer,
+    compile_only_devices,
+    compile_step,
+)
 from unistream_jax.cluster.plan_memory import estimate_memory
-from unistream_jax.cluster.plan_time import step_flops, step_transfers
+from unistream_jax.cluster.plan_time import step_flops
 from unistream_jax.cluster.recipe import Comparison, compare_with_recipe, fit_to_hardware
 from unistream_jax.errors import UserError
 from unistream_jax.folders import has_signature, not_ours
-from unistream_jax.layers.execution import native_precision
+from unistream_jax.layers.execution import compute_dtype, native_precision
 from unistream_jax.pages.text import text_table
 from unistream_jax.progress import duration, say
 from unistream_jax.recipes.experiment import DryRun, Experiment, TrainingStage
 from unistream_jax.train.allocator import DEVICE_MEMORY_SHARE
 from unistream_jax.train.chips import CHIPS, peak_flops
-from unistream_jax.train.mesh import Devices, abstract_mesh, device_bytes, mesh_shape, split_axes
+from unistream_jax.train.mesh import (
+    Devices,
+    abstract_mesh,
+    device_bytes,
+    is_split,
+    mesh_shape,
+    split_axes,
+)
 from unistream_jax.train.trainer import Trainer
 
 _LARGE_SHARE = 0.005  # Of a stage's parameters, for an array to be listed.
@@ -146,7 +158,7 @@ def _plan_stage(
         if x.size >= _LARGE_SHARE * trained
     ]
     arrays.sort(key=lambda array: -math.prod(array.shape))
-    transfers = step_transfers(trainer)
+    transfers = _step_transfers(trainer)
     seconds = {
         "compute": flops / (device_speed * hardware.devices),
         "communication": sum(transfer.seconds(hardware) for transfer in transfers),
@@ -168,6 +180,27 @@ def _plan_stage(
         seconds_per_step=seconds[bottleneck],
         steps=stage.training.last_step,
     )
+
+
+def _step_transfers(trainer: Trainer) -> list[Transfer]:
+    """Returns the transfers of weights and gradients, without those of tensor parallelism."""
+    state, (data, fsdp, tensor) = trainer.abstract_state, trainer.mesh.shape.values()
+    each = compute_dtype(trainer.config.precision).itemsize / tensor
+
+    def split_bytes(tree: PyTree) -> float:
+        return each * sum(x.size for x in jax.tree.leaves(tree) if is_split(x, "fsdp"))
+
+    split = split_bytes(state.trainable)
+    unsplit = each * sum(x.size for x in state.trainable.values()) - split
+    passes = 1 if trainer.whole_weights and tensor == 1 else 2
+    gathers = passes * trainer.gathered_bytes + split_bytes(trainer.abstract_constants)
+    transfers = [
+        Transfer(gathers + split, fsdp, fsdp * tensor),
+        Transfer(2 * split / fsdp, data, trainer.mesh.size),
+        Transfer(2 * unsplit, data * fsdp, trainer.mesh.size),
+    ]
+    parts = trainer.config.accumulation
+    return [t._replace(bytes=parts * t.bytes) for t in transfers if t.devices > 1]
 
 
 def _count(tree: PyTree) -> int:

@@ -1,4 +1,4 @@
-"""Compiles a train step for NVIDIA GPUs on a machine that has none, and reads the result."""
+"""Compiles a train step for NVIDIA GPUs without any, and times its kernels and transfers."""
 
 import contextlib
 import importlib.metadata
@@ -15,14 +15,33 @@ from jaxtyping import PyTree
 
 from unistream_jax.cluster import hlo
 from unistream_jax.cluster.hardware import Hardware
-from unistream_jax.cluster.plan_time import BANDWIDTH_SHARE, Transfer
 from unistream_jax.errors import UserError, first_line
 from unistream_jax.folders import new_file
 from unistream_jax.train.chips import CHIPS
 from unistream_jax.train.trainer import Trainer
 
+_BANDWIDTH_SHARE = 0.8  # What a large transfer is taken to reach of the peak.
 _PRODUCT_SHARE = 0.7  # What a large matrix product is taken to reach of the peak.
 _KERNEL_SECONDS, _COLLECTIVE_SECONDS = 2e-6, 2e-5  # The least that one is taken to last.
+
+
+class Transfer(NamedTuple):
+    """`bytes` is the size of the whole arrays, and twice that for an all-reduce."""
+
+    bytes: float
+    devices: int
+    span: int  # From the group's first device to its last, in the mesh's order.
+
+    def seconds(self, hardware: Hardware) -> float:
+        if hardware.kind == "cpu":
+            return 0.0
+        chip, sent = CHIPS[hardware.chip], self.bytes * (1 - 1 / self.devices)
+        seconds = sent / chip.link_bandwidth
+        if (hosts := min(self.devices, -(-self.span // hardware.fast_devices))) > 1:
+            # The groups that have a device on a host share its network.
+            groups = hardware.fast_devices * hosts / self.devices
+            seconds = max(seconds, groups * self.bytes * (1 - 1 / hosts) / chip.network_bandwidth)
+        return seconds / (_BANDWIDTH_SHARE * 1e9)
 
 
 class _Gpu(NamedTuple):
@@ -147,7 +166,7 @@ def simulate(events: Sequence[hlo.Event], hardware: Hardware) -> tuple[float, fl
     for event in events:
         if isinstance(event, hlo.Kernel):
             arithmetic = event.flops / (_PRODUCT_SHARE * chip.teraflops * 1e12)
-            memory = event.bytes / (BANDWIDTH_SHARE * chip.memory_bandwidth * 1e9)
+            memory = event.bytes / (_BANDWIDTH_SHARE * chip.memory_bandwidth * 1e9)
             now += max(arithmetic, memory, _KERNEL_SECONDS)
         elif isinstance(event, hlo.Collective):
             span = max(event.group) - min(event.group) + 1

@@ -227,7 +227,8 @@ class Transformer(nn.Module):
 
         The model must have been bound with `record=True`.
         """
-        found = [layer.get_variable("states", "output") for layer in self.layer or [self.layers]]
+        layers = self.layer or [self.layers]
+        found: list[Any] = [layer.get_variable("states", "output") for layer in layers]
         if found[0] is None:
             raise ValueError("layer_outputs needs a call of a model that is bound with record=True")
         outputs = [output for (output,) in found] if self.layer else found[0][0]
