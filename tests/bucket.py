@@ -52,7 +52,7 @@ class Bucket:
         client = type("Client", (_FileSystem,), {"bucket": self})
         for protocol in client.protocol:
             monkeypatch.setitem(_registry, protocol, client)
-        monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", _forbidden)
+        monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", fsspec.filesystem)
         monkeypatch.setattr(buckets, "_client", buckets._client.__wrapped__)
         monkeypatch.setenv("EPATH_USE_TF", "0")
         monkeypatch.setattr(shard_reader, "ArrayRecordReader", self._open_shard)

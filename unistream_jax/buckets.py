@@ -20,12 +20,15 @@ from unistream_jax.faults import retried
 _READ_AHEAD_BYTES = 1 << 20
 _LOGGER = logging.getLogger("gcsfs")
 
+# By default gcsfs keeps a listing for ever, and one host would miss another's new files. Orbax
+# makes a client of its own, which only this process-wide default can reach.
+fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+
 
 @functools.cache
 def _client() -> Any:
-    # Zonal buckets leave a file open for appending unless they are told otherwise. With its
-    # listings cache, one host would miss another's new files.
-    return fsspec.filesystem("gcs", finalize_on_close=True, use_listings_cache=False)
+    # Zonal buckets leave a file open for appending unless they are told otherwise.
+    return fsspec.filesystem("gcs", finalize_on_close=True)
 
 
 class Stat(NamedTuple):
