@@ -89,11 +89,6 @@ def compilation_cache() -> Iterator[None]:
         _SCOPE.exit(block)
 
 
-def use_compilation_cache() -> None:
-    """Turns the cache on for good."""
-    _SCOPE.enter(object())
-
-
 @contextlib.contextmanager
 def cache_kept_in(folder: Path, writes: bool) -> Iterator[None]:
     """Keeps a copy of what the block compiles in `folder`, until a block ends well.

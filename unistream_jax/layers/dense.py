@@ -33,7 +33,8 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         flat = shard_rows(x.reshape(-1, x.shape[-1]), split_features=True)
-        if isinstance(kernel := self.get_variable("params", "kernel"), InferenceKernel):
+        kernel: Array | InferenceKernel | None = self.get_variable("params", "kernel")
+        if isinstance(kernel, InferenceKernel):
             y = kernel.project(flat).astype(x.dtype)
         else:
             start = nn.initializers.zeros if self.zero else _FAN_IN_UNIFORM
@@ -47,8 +48,10 @@ class Linear(nn.Module):
     @nn.nowrap
     def _with_lora(self, x: Float[Array, "rows inputs"], y: Float[Array, "rows features"]) -> Array:
         """Adds the low-rank update, if `train.lora` has put its two factors beside the kernel."""
-        a, b = (self.get_variable("params", name) for name in ("lora_a", "lora_b"))
-        return y if a is None else y + x @ a.astype(x.dtype) @ b.astype(x.dtype)
+        if self.has_variable("params", "lora_a"):
+            own = self.variables["params"]
+            y += x @ own["lora_a"].astype(x.dtype) @ own["lora_b"].astype(x.dtype)
+        return y
 
 
 def projections(

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
@@ -203,7 +204,7 @@ class AsrPool(Pool["AsrSession"]):
 
 def _distribute(sessions: dict[int, "AsrSession"], decoded: DecodedTokens) -> None:
     for slot, session in sessions.items():
-        session.receive(DecodedTokens(*(x if x is None else x[slot] for x in decoded)))
+        session.receive(jax.tree.map(operator.itemgetter(slot), decoded))
 
 
 class AsrSession(BaseAsrSession):

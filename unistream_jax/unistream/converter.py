@@ -11,8 +11,15 @@ from unistream_jax.speech.vibevoice import VibeVoiceConfig, WaveformNetwork
 from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.layouts import AsrLayout, SpecialTokens, StockLayout, TtsLayout
 from unistream_jax.unistream.model import HeadConfig, Sampling, UniStreamConfig
-from unistream_jax.weights.foreign_config import ConfigReader, Converter, text_config
-from unistream_jax.weights.foreign_tensors import TRANSFORMER_NAMES, Arrangement, Renames, Shape
+from unistream_jax.weights.foreign_config import (
+    TRANSFORMER_NAMES,
+    Arrangement,
+    ConfigReader,
+    Converter,
+    Renames,
+    Shape,
+    text_config,
+)
 from unistream_jax.weights.model_folder import ModelFolder
 
 Naming = Literal["transformers_tts", "transformers_asr", "original"]
