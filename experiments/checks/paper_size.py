@@ -62,7 +62,8 @@ def main() -> None:
     if not (checkpoint := work / "checkpoint").exists():
         config = ModelConfig(VibeVoiceConfig(), PRESETS["1.5b"], tts=StockLayout())
         text = TextTokenizer.train([word for x in found for word in x.text.lower().split()], 2000)
-        export_to_transformers(ModelFolder.random(vars(config), text), checkpoint)
+        model = ModelFolder.random(vars(config), text, config.unistream.special_tokens.eos)
+        export_to_transformers(model, checkpoint)
 
     stage_settings = f"training.steps={STEPS}", "training.log_every=1", "lora.rank=8"
     stage_settings += ("training.remat=full",)

@@ -53,6 +53,10 @@ def with_tokenizer(*later, **settings):
     return us.Experiment((us.HumCorpusStage(utterances=16), tokenizer, *later))
 
 
+def experiment():
+    return with_tokenizer(unistream.LatentsStage(name="latents", normalize_loudness=False))
+
+
 @pytest.mark.slow
 def test_it_encodes_trains_exports_loads_transcribes_and_speaks(tmp_path):
     task = {"sources": (unistream.Source("latents"),), "rows": 8, "row_length": 64}
@@ -91,6 +95,14 @@ def test_it_encodes_trains_exports_loads_transcribes_and_speaks(tmp_path):
     audio = model.synthesize("do re", (clip, 24000))
     assert len(audio) >= 3200 and len(audio) % 3200 == 0 and 0 < np.abs(audio).max() <= 1
     assert model.resynthesize(clip, 24000).shape == clip.shape
+
+
+def test_the_command_line_takes_an_experiment_file_that_defines_a_tokenizer(unistream, tmp_path):
+    result = unistream("train", __file__, "--workdir", tmp_path, "tokenizer.model.latent_noise=0.5")
+    assert result.returncode == 0, result.stderr.decode()
+    stored = us.ModelFolder.open(tmp_path / "tokenizer/model")
+    assert stored.parts == {"speech_tokenizer": FrameConfig(latent_noise=0.5)}
+    assert len(us.DataSet(tmp_path / "latents/data")["train"]) > 0
 
 
 def test_given_weights_are_checked_and_stored(tmp_path):

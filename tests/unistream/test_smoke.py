@@ -68,6 +68,24 @@ def test_it_speaks_the_text_with_either_prompt(model, speaker):
     assert spoken_error_rate(model, speaker) < 20
 
 
+def test_a_model_that_trains_at_higher_noise_follows_its_voice_prompt(smoke, tmp_path):
+    """A model that ignored its prompt would have shares that sum to 1 over the two speakers."""
+    experiment = load_experiment(ROOT / "experiments/smoke.py")
+    stage = experiment["tts"]
+    # Only at high noise must the head take the voice from its prompt, and not from its input.
+    diffusion = replace(stage.diffusion, skew=4.0)
+    stage = replace(stage, name="voiced", diffusion=diffusion, training=us.muon(300, 1.2e-2))
+    stages = *experiment.stages, replace(stage, validation_batches=0)
+    run = run_experiment(replace(experiment, stages=stages), shutil.copytree(smoke, tmp_path / "w"))
+    model = us.load(run.output("voiced"))
+    for speaker in PITCHES:
+        voice = hum_words("x", ["mi", "do"], speaker, np.random.default_rng(1)).audio, 24000
+        frames = [hum for text in TEXTS for hum in nearest_hums(model.synthesize(text, voice))]
+        share = np.mean([found == speaker for _, found in frames])
+        print(f"{speaker}: {share:.0%} of {len(frames)} frames")
+        assert len(frames) > 200 and share > 0.8
+
+
 def test_silence_transcribes_to_nothing(model):
     assert model.transcribe(np.zeros(30 * 24000), 24000) == []
     assert model.transcribe(RNG.normal(0, 0.002, 10 * 16000), 16000) == []

@@ -6,6 +6,7 @@ from .batches import TtsTask as TtsTask
 from .config import ModelConfig as ModelConfig
 from .layouts import AsrLayout as AsrLayout
 from .layouts import FixedRatioLayout as FixedRatioLayout
+from .layouts import Kind as Kind
 from .layouts import StockLayout as StockLayout
 from .layouts import TimeAlignedLayout as TimeAlignedLayout
 from .model import HeadConfig as HeadConfig

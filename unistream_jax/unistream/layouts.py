@@ -57,7 +57,7 @@ class Vocabulary(NamedTuple):
 
 
 class Kind(enum.IntEnum):
-    """What a position holds."""
+    """What a position holds, as in `Rows.kinds`: `TOKEN`, `VOICE` (the prompt) or `SPEECH`."""
 
     TOKEN = 0
     VOICE = 1  # A frame of the voice prompt: the acoustic latent alone.

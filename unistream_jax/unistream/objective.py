@@ -119,11 +119,9 @@ class UniStreamObjective(Objective):
         terms, teachers = dict[str, Term](), dict[str, _Pass]()
         for task, rows in sampled.items():
             if task in self.teachers:
-                model = self.teachers[task].with_params(constants[task], record)
+                model, own = self.teachers[task].with_params(constants[task], record), inputs[task]
                 with jax.named_scope(f"{task}_teacher"):
-                    teachers[task] = _run_backbone(
-                        model, {task: inputs[task]}, self.windows, record
-                    )
+                    teachers[task] = _run_backbone(model, {task: own}, self.windows, record)
             with jax.named_scope(f"{task}_loss"):
                 if task == "asr":
                     terms |= self._asr_terms(rows, student, teachers.get(task), record)
@@ -258,7 +256,8 @@ class HeadDistillation(Objective):
             return terms, Forward()
         student = self.student.with_params(params["mean_flow_head"], record)
         outputs = {"z": z, "r": r, "t": t, "velocity": student.velocity(z, condition, r, t)}
-        layers = [x.reshape(len(z), -1, x.shape[-1]) for x in student.get_variable("states", "all")]
+        layers: list[Array] = student.get_variable("states", "all")
+        layers = [x.reshape(len(z), -1, x.shape[-1]) for x in layers]
         teachers = {"tts": Forward(*teacher)}
         return terms, Forward(outputs, {"mean_flow_head": layers}, student, teachers)
 

@@ -189,15 +189,13 @@ class UniStreamStage(LearningStage):
             {t: UniStream(x.parts["unistream"], dtype, execution) for t, x in teachers.items()},
         )
         frozen = LATENT_STATISTICS + (() if self.tts else ("diffusion_head/",))
-        constants = {
-            t: cast_for_inference(x.params["unistream"], dtype) for t, x in teachers.items()
-        }
+        weights = {task: teacher.params["unistream"] for task, teacher in teachers.items()}
         return Learner(
             loss.model.init_params,
             loss,
             {"asr_token_errors": 0.0} if self.asr else {},
             warm_start=start.params["unistream"],
-            constants=constants,
+            constants={task: cast_for_inference(x, dtype) for task, x in weights.items()},
             frozen=lambda name: name.startswith(frozen),
             work=functools.partial(objective.batch_work, loss, lora=self.lora.rank > 0),
         )
