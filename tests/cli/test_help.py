@@ -1,6 +1,8 @@
 """`--help` and `--version`."""
 
+import contextlib
 import dataclasses
+import io
 import re
 import runpy
 import subprocess
@@ -16,30 +18,34 @@ from unistream_jax.cli.main import COMMANDS, main
 from unistream_jax.cluster.options import Launch
 
 
-def undescribed(help_text, command):
+class Terminal(io.StringIO):
+    encoding = "utf-8"  # With it, tyro draws a box around the arguments.
+
+
+def undescribed(command, show_help):
     """Returns the arguments whose entry has only their name, and perhaps their default."""
-    lines = [line[2:-1].rstrip() for line in help_text.splitlines() if line.startswith(("│", "|"))]
+    with contextlib.redirect_stdout(Terminal()) as out, pytest.raises(SystemExit):
+        show_help()
+    lines = [line[2:-1].rstrip() for line in out.getvalue().splitlines() if line.startswith("│")]
     entries = [re.split(r"\s{2,}", entry) for entry in re.split(r"\n(?=\S)", "\n".join(lines))]
     assert len(entries) == len(dataclasses.fields(command)) + 1  # And --help itself.
     note = r"\((default:.*|required|repeatable.*)\)"
-    return [name for name, *text in entries if not re.sub(note, "", " ".join(text)).strip()]
+    # tyro describes a bare positional argument by its field's name.
+    bare = {"", *(field.name.replace("_", "-") for field in dataclasses.fields(command))}
+    return [name for name, *text in entries if re.sub(note, "", " ".join(text)).strip() in bare]
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_argument_of_a_command_is_described(name, capsys):
-    with pytest.raises(SystemExit):
-        main([*name.split(), "--help"])
-    assert undescribed(capsys.readouterr().out, COMMANDS[name]) == []
+def test_every_argument_of_a_command_is_described(name):
+    assert undescribed(COMMANDS[name], lambda: main([*name.split(), "--help"])) == []
 
 
-def test_every_argument_of_the_launcher_is_described(monkeypatch, capsys):
+def test_every_argument_of_the_launcher_is_described(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["run.py", "--help"])
-    with pytest.raises(SystemExit):
-        runpy.run_path(str(ROOT / "launch/run.py"), run_name="__main__")
-    assert undescribed(capsys.readouterr().out, Launch) == []
+    assert undescribed(Launch, runpy.run_path(str(ROOT / "launch/run.py"))["main"]) == []
 
 
-def test_a_missing_description_is_noticed(monkeypatch, capsys):
+def test_a_missing_description_is_noticed(monkeypatch):
     @dataclasses.dataclass
     class Bare:
         source: Positional[str]
@@ -48,9 +54,7 @@ def test_a_missing_description_is_noticed(monkeypatch, capsys):
         """A described option."""
 
     monkeypatch.setitem(COMMANDS, "bare", Bare)
-    with pytest.raises(SystemExit):
-        main(["bare", "--help"])
-    assert undescribed(capsys.readouterr().out, Bare) == ["STR", "--seed INT"]
+    assert undescribed(Bare, lambda: main(["bare", "--help"])) == ["STR", "--seed INT"]
 
 
 @pytest.mark.parametrize("option", ["-h", "--version"])

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ from unistream_jax.evaluation.hum_judge import HumJudge
 from unistream_jax.evaluation.panel import Panel, fingerprint_of
 from unistream_jax.evaluation.protocols import EDITS, PROTOCOLS
 from unistream_jax.evaluation.result import Result, read_result
-from unistream_jax.evaluation.result_folder import checksum
+from unistream_jax.evaluation.result_folder import FORMAT, checksum, model_fingerprints
 from unistream_jax.evaluation.selection import scored_split
 from unistream_jax.evaluation.tts import evaluate_tts
 from unistream_jax.evaluation.tts_cases import Case, cases_of_list, cases_of_split
@@ -336,6 +336,15 @@ def test_a_version_1_folder_resumes_for_its_own_model_only(given, tmp_path, eval
         assert "another model" in evaluate("asr", "--model", tmp_path / "other", *options)
         result = evaluate("asr", "--model", given / "model", *options)
         assert result["utterances"] == 4 and result["items"][0]["heard"] == "stored"
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_version_2_folder_knows_its_own_model_by_the_earlier_fingerprint(seed, tmp_path):
+    toys.folder(toys.MEL, seed).save(model := tmp_path / "codec")
+    header = {"format": "unistream model", "version": 2, "cyclecodec": asdict(toys.MEL)}
+    (model / "config.json").write_text(json.dumps(header))
+    FORMAT.write_header(tmp_path, recorded := {"model": "2562f9b7a8fad80c"})
+    assert (model_fingerprints(Codec.load(model), tmp_path) == recorded) == (seed == 0)
 
 
 @pytest.mark.parametrize("task", ["codec", "conversion"])

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from unistream_jax.evaluation.result import Result
 
 ProtocolName = Literal["plain", "whisper", "seed-tts"]
+_COMPARED_SETTINGS = ("protocol", "judge", "speaker_judge")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,8 +162,11 @@ class _EvalCodec(_Eval):
     """The speaker model: resemblyzer, a WavLM such as microsoft/wavlm-base-plus-sv, or none."""
 
     def panel(self) -> "Panel":
+        """Returns the evaluation models. It must be called before JAX takes the GPU's memory."""
         from unistream_jax.evaluation.panel import Panel
+        from unistream_jax.torch_models.device import share_gpu_with_pytorch
 
+        share_gpu_with_pytorch()
         return Panel(self.judge, self.speakers, "none")
 
 
@@ -178,10 +182,8 @@ class EvalCodec(_EvalCodec):
         from unistream_jax.evaluation.codec import evaluate_codec
         from unistream_jax.progress import say
         from unistream_jax.serving.model import ResynthesisModel
-        from unistream_jax.torch_models.device import share_gpu_with_pytorch
 
-        share_gpu_with_pytorch()
-        split, model, panel = self.utterances(), ResynthesisModel.load(self.model), self.panel()
+        panel, split, model = self.panel(), self.utterances(), ResynthesisModel.load(self.model)
         self.check_out(split)
         scores: dict[str, Any] = {}
         for name in self.scores:
@@ -205,13 +207,11 @@ class EvalConversion(_EvalCodec):
     def run(self) -> None:
         from unistream_jax.evaluation.conversion import evaluate_conversion
         from unistream_jax.serving.model import CodecModel
-        from unistream_jax.torch_models.device import share_gpu_with_pytorch
 
-        share_gpu_with_pytorch()
-        split, model = self.utterances(), CodecModel.load(self.model)
+        panel, split, model = self.panel(), self.utterances(), CodecModel.load(self.model)
         self.check_out(split)
         options = self.rounds, self.limit, self.seed, self.out
-        self.finish(evaluate_conversion(model, split, self.panel(), *options))
+        self.finish(evaluate_conversion(model, split, panel, *options))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,7 +256,7 @@ class EvalCompare:
             raise UserError("--candidate and --baseline each need a result")
         runs, baseline = ([*map(read_result, side)] for side in (self.candidate, self.baseline))
         differences = estimates(runs, baseline, self.resample)
-        named = {x: runs[0][x] for x in ("protocol", "judge", "speaker_judge") if x in runs[0]}
+        named = {key: x for key, x in runs[0].items() if key in _COMPARED_SETTINGS}
         named["resampled"] = resampling_groups(runs[0]["items"], self.resample)[0]
         if self.json:
             print(json.dumps(named | {name: asdict(x) for name, x in differences.items()}))

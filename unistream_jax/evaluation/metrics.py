@@ -15,7 +15,8 @@ from scipy import special
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation.protocols import protocol_named
 
-Item = Figures = Mapping[str, Any]
+Item = Mapping[str, Any]
+Figures = Mapping[str, Any]
 Values = Float[np.ndarray, "items ..."]
 DRAWS = 2000
 _MIN_GROUPS = 8  # Fewer speakers say too little about the others.

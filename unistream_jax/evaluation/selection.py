@@ -27,7 +27,7 @@ class _AllSplits(Split):
         self._parts = [data[name] for name in sorted(data.splits)]
         self._starts = np.cumsum([0, *map(len, self._parts)])
         seconds = sum(part.summary.seconds for part in self._parts)
-        super().__init__(data.folder, ALL, SplitSummary(int(self._starts[-1]), seconds), True)
+        super().__init__(data.folder, ALL, SplitSummary(int(self._starts[-1]), seconds))
 
     @functools.cached_property
     def index(self) -> np.ndarray:
@@ -80,7 +80,7 @@ def left_out(split: Split, needs_text: bool = False) -> dict[str, int]:
 
 
 def _trained_on(model: Path | None, data: DataSet) -> bool:
-    """A stage's output is training data. Models and their stages name theirs by fingerprint."""
+    """A stage's output is training data. A model records its data by fingerprint."""
     places = [model / CHECKSUMS.header, model.resolve().parent / "stage.json"] if model else []
     records = [file.read_bytes() for file in places if file.is_file()]
     if model and not records and data.drawn_validation is None:

@@ -48,6 +48,5 @@ def _voiced(samples: Samples) -> Bool[np.ndarray, " frames"]:
     import librosa  # Late: it loads slowly.
 
     audio = resample(samples, SAMPLE_RATE, _RATE)
-    frames = {"frame_length": 1024, "hop_length": 160}
-    voiced = librosa.pyin(audio, fmin=50, fmax=550, sr=_RATE, **frames)[1]
-    return voiced & (librosa.feature.rms(y=audio, **frames)[0] > 1e-3)
+    voiced = librosa.pyin(audio, fmin=50, fmax=550, sr=_RATE, frame_length=1024, hop_length=160)[1]
+    return voiced & (librosa.feature.rms(y=audio, frame_length=1024, hop_length=160)[0] > 1e-3)

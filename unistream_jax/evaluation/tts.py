@@ -125,7 +125,7 @@ class _Scorer:
         fields = "id", "speaker", "prompt", "language", "text"
         self.items = [{name: getattr(case, name) for name in fields} for case in cases]
         self.present: dict[int, str] = {}  # A journal key, which changes if the output does.
-        for n in tracked(self._files, "read", len(self._files)):
+        for n in tracked(self._files, "read", len(self._files), "files"):
             with contextlib.suppress(UserError):
                 self.present[n] = f"{cases[n].id} {audio_checksum(self._audio(n))}"
 

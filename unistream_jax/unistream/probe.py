@@ -204,5 +204,5 @@ def _word_states(
 
     return [
         np.stack([pooled(*task, window) for task, window in zip(tasks, windows, strict=True)])
-        for tasks in tracked(utterances, "probe", len(utterances))
+        for tasks in tracked(utterances, "probe", len(utterances), "utterances")
     ]
