@@ -2,9 +2,11 @@ PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+EXECUTED := $(addprefix build/,$(wildcard notebooks/*.ipynb))
 
-.PHONY: quickstart test test-quick test-shapes lint format
+.PHONY: quickstart test test-quick test-shapes lint format docs
 .PRECIOUS: $(VENV)/.has-%
+.NOTPARALLEL: # The notebooks share one work folder.
 
 quickstart: $(VENV)/.has-quickstart
 	$(BIN)/unistream quickstart --workdir runs/quickstart
@@ -29,6 +31,13 @@ lint: $(VENV)/.has-dev
 format: $(VENV)/.has-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: $(VENV)/.has-docs $(EXECUTED)
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
+
+build/notebooks/%.ipynb: notebooks/%.ipynb experiments/smoke.py $(shell find unistream_jax -name '*.py*' -not -name '*.pyc') | $(VENV)/.has-docs
+	mkdir -p $(@D)
+	JAX_PLATFORMS=cpu $(BIN)/jupyter-execute --output ../$@ $<
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' || { echo 'Python 3.14 is needed; name one with PYTHON='; exit 1; }
