@@ -46,6 +46,7 @@ plugins:
             heading_level: 3
             line_length: 80
             members_order: source
+            merge_init_into_class: true
             separate_signature: true
             show_root_full_path: false
             show_root_heading: true

@@ -49,7 +49,11 @@ def on_page_content(content: str, **_: Any) -> str:
 
 
 def _public_names(package: str) -> str:
-    """Returns a mkdocstrings block for each name in the package's `__init__.pyi`, sorted."""
+    """Returns a mkdocstrings block for each name in the package's `__init__.pyi`, sorted.
+
+    A name that a page lists explicitly is left to that page.
+    """
+    listed = {x for path in ROOT.glob("docs/api/*.md") for x in path.read_text().splitlines()}
     folder = ROOT / package.replace(".", "/")
     prefix, paths = package.partition(".")[2] or "us", {}
     for line in ast.parse((folder / "__init__.pyi").read_text()).body:
@@ -58,8 +62,10 @@ def _public_names(package: str) -> str:
                 paths[name] = ".".join(filter(None, (package, line.module, name)))
     return "\n".join(
         f"::: {paths[name]}\n    options:\n      heading: {prefix}.{name}\n"
-        f"      toc_label: {name}\n      heading_level: 2\n      show_attribute_values: false\n"
+        f"      toc_label: {name}\n      heading_level: 2\n"
+        f"      inherited_members: {'.session.' in paths[name]}\n"
         for name in sorted(paths, key=str.lower)
+        if f"::: {paths[name]}" not in listed
     )
 
 
