@@ -2,16 +2,20 @@
 
 import json
 import shutil
-import statistics
 from dataclasses import replace
 
 import chex
+import flax.linen as nn
+import jax.numpy as jnp
+import jiwer
 import numpy as np
+import optax
 import pytest
 
 import unistream_jax as us
 from tests import foreign
 from tests.conftest import ROOT
+from unistream_jax import flashtts
 from unistream_jax.audio.files import read_audio
 from unistream_jax.audio.mel import token_count
 from unistream_jax.cli.main import main
@@ -45,10 +49,11 @@ def toy(unistream, tmp_path_factory):
 
 def test_it_hums_held_out_texts_with_several_tokens_a_pass(toy, capsys):
     command = f"eval tts --model {toy}/export/flashtts --data {toy}/corpus/data --judge hums"
-    options = "--speakers none --quality none --protocol plain --limit 24 --pace 500 --json"
+    options = "--speakers none --quality none --protocol plain --pace 500 --json"
     assert main([*command.split(), *options.split()]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["wer"] < 40 and result["recordings_wer"] == 0
+    # The 80 texts have about 280 words. Without its language track, the model gets half wrong.
+    assert result["wer"] < 10 and result["recordings_wer"] == 0
     assert result["tokens_per_pass"] > 1.5 and len(result["acceptance_by_head"]) == 3
     assert result["paced"]["first_packet_ms"] > result["paced"]["decoder_ms"] > 0
 
@@ -71,18 +76,55 @@ def test_stored_mel_frames_give_the_same_batches_without_decoding(toy, tmp_path,
     chex.assert_trees_all_equal(storing.feed(run, start).training[3], wanted, strict=True)
 
 
-def test_the_language_decides_how_a_text_sounds(toy, tmp_path, capsys):
-    out = tmp_path / "a.wav"
-    command = ["speak", "--model", f"{toy}/export/flashtts", "--text", "do re"]
-    for language, heard in {"up": "do re", "DOWN": "fa mi"}.items():
-        samples = []
-        for seed in "01234":  # The toy's sampling adds a word about one time in eight.
-            assert main([*command, "--language", language, "--seed", seed, "--out", str(out)]) == 0
-            samples.append(HumJudge().hear(read_audio(out), "up"))
-        assert statistics.mode(samples) == heard
+def test_the_language_decides_how_a_text_sounds(toy):
+    model, rng = flashtts.load(toy / "export/flashtts"), np.random.default_rng(0)
+    texts = [" ".join(rng.choice(["do", "re", "mi", "fa"], 4)) for _ in range(16)]
+    for language, other in [("up", "down"), ("down", "up")]:
+        clips = [model.synthesize(text, language=language) for text in texts]
+        right, wrong = (HumJudge().transcribe(clips, [tag] * 16) for tag in (language, other))
+        assert jiwer.wer(texts, right) < 0.15 and jiwer.wer(texts, wrong) > 0.5
+
+
+@us.register_part("tests/language_head")
+class LanguageHead(us.Head):
+    @nn.compact
+    def __call__(self, states):
+        return nn.Dense(2, kernel_init=nn.initializers.zeros)(states)
+
+
+def test_a_custom_head_survives_the_mtp_stage_and_the_export(toy, tmp_path):
+    def language_loss(objective, params, batch, forward):
+        logits = forward.heads["language"](forward.hidden_states["language_model"][-1])
+        labels = jnp.maximum(batch.language - 1, 0)  # Row 0 stands for no language.
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return us.masked_term(losses, (batch.targets >= 0) & (batch.language > 0))
+
+    experiment = flashtts.toy_flashtts()
+    short = {"training": us.Training(30, 8e-3), "validation_batches": 0}
+    stage = replace(experiment["language_model"], name="probed", **short)
+    stage = us.with_terms(stage, heads={"language": LanguageHead(64)}, language=language_loss)
+    mtp = replace(experiment["heads"], name="probed_mtp", start="probed", **short)
+    export = flashtts.ExportStage(name="probed_export", model="probed_mtp")
+    experiment = replace(experiment, stages=(*experiment.stages, stage, mtp, export))
+    run = us.run_experiment(experiment, shutil.copytree(toy, tmp_path / "work"))
+
+    model = flashtts.load(run.output("probed_export"))
+    assert model.config.draft_heads.heads == 3
+    for label, language in enumerate(["up", "down"]):
+        states = model.hidden_states("do re mi", language=language)
+        assert len(states) == 2 and states[-1].shape[1] >= 6
+        assert (model.heads["language"](states[-1]).argmax(axis=-1) == label).mean() > 0.9
+
+
+def test_the_command_speaks_and_says_why_it_refuses(toy, tmp_path, capsys):
+    out, folder = tmp_path / "a.wav", toy / "export/flashtts"
+    command = ["speak", "--model", str(folder), "--text", "do re"]
+    assert main([*command, "--language", "DOWN", "--out", str(out)]) == 0
+    wanted = flashtts.load(folder).synthesize("do re", language="down")
+    np.testing.assert_allclose(read_audio(out), wanted, atol=1e-3)
     for options, cause in {
         "--language fr": "unknown language 'fr'; this model has up, down",
-        "--heads 4": "has 3 draft head(s)",
+        "--heads 4": "has 3 MTP head(s)",
         "--text-guidance 2": "is for another system",
         "--text ...": "no words to speak",
     }.items():
