@@ -51,11 +51,11 @@ def random_model(options: argparse.Namespace) -> flashtts.FlashTts:
     class FixedAcceptance(TokenStep):
         def verify(self, drafts: Drafts, probs: Any, logits: Any, key: Any) -> Verification:
             passes = jax.random.uniform(key, (self.heads,)) < options.acceptance
-            accepted = jnp.minimum(jnp.cumprod(passes.astype(int)).sum(), drafts.count)
+            accepted = jnp.minimum(jnp.cumprod(passes.astype(int)).sum(), drafts.valid)
             return super().verify(drafts, probs, logits, key)._replace(accepted=accepted)
 
     class Model(flashtts.FlashTts):
-        def token_batch(self, slots: int, sampling: flashtts.TokenSampling) -> TokenBatch:
+        def token_batch(self, slots: int, sampling: Any) -> TokenBatch:
             batch = super().token_batch(slots, sampling)
             batch.step = FixedAcceptance(**vars(batch.step))
             return batch

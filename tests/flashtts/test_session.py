@@ -123,7 +123,7 @@ def test_streamed_mel_equals_offline(distilled, steps):
     network = replace(CONFIG.token_to_mel, distilled=distilled)
     model = FlashTts(ModelFolder(vars(CONFIG) | {"token_to_mel": network}, PARAMS, TEXT))
     codes = np.random.default_rng(0).integers(4, size=52)
-    batch, stream = model.mel_batch(2, TokenSampling(steps=steps)), MelStream(VOICE, 5)
+    batch, stream = model.mel_batch(2, TokenSampling(steps=steps)), MelStream(VOICE, np.uint32(5))
     blocks = [codes[start : start + 6] for start in range(0, 54 + 6 * steps, 6)]
     streamed = np.concatenate([batch.feed({1: (stream, block)})[1] for block in blocks])
 

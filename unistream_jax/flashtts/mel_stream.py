@@ -91,14 +91,14 @@ class MelStream:
     """The host's record of one stream."""
 
     speaker: Float[np.ndarray, " speaker"]
-    seed: int
+    seed: np.uint32
     blocks: int = 0
     pending: int = 0  # Tokens whose frames have not come out yet.
 
     def block(self, tokens: Sequence[int]) -> TokenBlock:
         padded = np.array([*tokens, *[0] * (BLOCK_TOKENS - len(tokens))], np.int32)
-        present, seed = np.arange(BLOCK_TOKENS) < len(tokens), np.uint32(self.seed % 2**32)
-        return TokenBlock(padded, present, self.speaker, seed, np.int32(self.blocks), np.True_)
+        present = np.arange(BLOCK_TOKENS) < len(tokens)
+        return TokenBlock(padded, present, self.speaker, self.seed, np.int32(self.blocks), np.True_)
 
 
 class MelBatch:

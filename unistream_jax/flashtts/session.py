@@ -24,7 +24,12 @@ from unistream_jax.flashtts.mel_stream import MelBatch, MelStep, MelStream
 from unistream_jax.flashtts.model import MtpHeads, TokenSampling, TrackModel
 from unistream_jax.flashtts.semantic_tokenizer import SemanticTokenizer
 from unistream_jax.flashtts.token_step import TokenStep
-from unistream_jax.flashtts.token_stream import TokenBatch, TokenStream, drafting_summary
+from unistream_jax.flashtts.token_stream import (
+    DraftCounts,
+    TokenBatch,
+    TokenStream,
+    drafting_summary,
+)
 from unistream_jax.flashtts.token_to_mel import BLOCK_TOKENS, TokenToMel
 from unistream_jax.layers.execution import cast_for_inference, on_device
 from unistream_jax.registry import register_system
@@ -32,14 +37,19 @@ from unistream_jax.serving.arguments import Voice, of_type, voice_prompt
 from unistream_jax.serving.inference_params import Precision, activation_dtype, inference_params
 from unistream_jax.serving.mel_player import LogMel, MelPlayer
 from unistream_jax.serving.pool import Pool
-from unistream_jax.serving.tts import BaseTtsSession, TtsModel, checked_options, warming_up
+from unistream_jax.serving.tts import (
+    BaseTtsSession,
+    TtsModel,
+    TtsRequest,
+    checked_options,
+    warming_up,
+)
 from unistream_jax.speech.vocoder import Vocoder
 from unistream_jax.text.words import spaced
 from unistream_jax.weights.model_folder import ModelFolder
 
 Embedding = Float[np.ndarray, " speaker"]
 _PACED_TEXTS = 20
-_ALL_TOKENS = 2**30
 
 
 @dataclass(frozen=True)
@@ -74,30 +84,16 @@ class FlashPool(Pool["FlashSession"]):
 
     def __init__(self, model: "FlashTts", slots: int, sampling: TokenSampling | None) -> None:
         super().__init__(slots)
-        sampling = of_type(sampling or model.sampling, TokenSampling, "sampling")
         self._model, self._tokens = model, model.token_batch(self.slots, sampling)
-        self._mel = model.mel_batch(self.slots, sampling)
+        self._mel = model.mel_batch(self.slots, self._tokens.step.sampling)
 
     def speak(
         self, voice: Any = None, *, language: str | None = None, seed: int = 0
     ) -> "FlashSession":
         """Starts a session. `voice` may also be a speaker embedding, or its `.npy` file."""
-        language, seed = checked_options(language, seed)
-        model, speaker = self._model, self._model.speaker(voice)
-        row = model.layout.language_row(language)
-        tokens = TokenStream(self._tokens.step, model.text, speaker, row, seed)
-        return FlashSession(self, tokens, MelStream(speaker, seed), model.player())
-
-    def generate(self, text: str, voice: Any, **options: Any) -> tuple[TokenStream, list[Any]]:
-        """Runs the language model alone on a whole text. Returns its stream and its segments."""
-        session = self.speak(voice, **options)
-        session.put(text)
-        session.end()
-        segments = list(session.tokens.text.segments)
-        with self.lock():
-            self._tokens.fill({session.slot: session.tokens}, _ALL_TOKENS)
-            session.cancel()
-        return session.tokens, segments
+        tokens = self._model.token_stream(self._tokens, voice, language, seed)
+        mel = MelStream(tokens.speaker, tokens.seed)
+        return FlashSession(self, tokens, mel, self._model.player())
 
     def _advance(self, sessions: list["FlashSession"]) -> None:
         self._tokens.fill({session.slot: session.tokens for session in sessions}, BLOCK_TOKENS)
@@ -259,31 +255,23 @@ class FlashTts(TtsModel):
             **options: `language`, `seed` and `sampling`, as for `speak`. With the same ones,
                 `synthesize` returns the audio of the same tokens.
         """
-        stream, segments = self.speakers(1, options.pop("sampling", None)).generate(
-            text, voice, **options
-        )
         backbone = self.config.flashtts.backbone
         found = [np.zeros((backbone.layers, 1, 0, backbone.width), np.float32)]
-        for segment in segments:
-            count = len(segment.speech)
-            sentence = Sentence(
-                np.array(segment.speech), segment.tokens, stream.language, stream.speaker
-            )
+        for sentence in self._generate(text, voice, **options)[0]:
+            count = len(sentence.speech)
             row = pack_tracks([sentence], self.layout, 1 << (count + 1).bit_length())
             states = _layer_outputs(self._model, self._params["flashtts"], row)
             found.append(np.asarray(states, np.float32)[:, :, 1 : count + 1])
         return list(np.concatenate(found, axis=2))
 
     @compilation_cache()
-    def timing_figures(self, requests: Sequence[Any], seed: int, pace: float) -> dict[str, Any]:
+    def timing_figures(self, requests: list[TtsRequest], seed: int, pace: float) -> dict[str, Any]:
         """Returns what `evaluation.latency.timings` adds for FlashTTS. `pace` is in words/s."""
-        counts, paced = [], list[Latency]()
-        for text, voice, language in requests:
-            stream, _ = self.speakers(1).generate(text, voice, language=language, seed=seed)
-            counts.append(stream.drafting)
-            if len(paced) < _PACED_TEXTS:
-                session = self.speak(voice, language=language, seed=seed)
-                paced.append(session.paced_latency(text, pace))
+        counts = [self._generate(x.text, x.voice, x.language, seed)[1] for x in requests]
+        paced = [
+            self.speak(voice, language=language, seed=seed).paced_latency(text, pace)
+            for text, voice, language in requests[:_PACED_TEXTS]
+        ]
         latency = {"words_per_second": pace} | latency_summary(paced)
         return drafting_summary(counts) | {"paced": latency}
 
@@ -313,8 +301,9 @@ class FlashTts(TtsModel):
         tokenizer = SemanticTokenizer(config, self._dtype)
         return np.asarray(_speaker(tokenizer, self._params["semantic_tokenizer"], padded))
 
-    def token_batch(self, slots: int, sampling: TokenSampling) -> TokenBatch:
+    def token_batch(self, slots: int, sampling: TokenSampling | None) -> TokenBatch:
         """Returns the language model's decoder for `slots` streams."""
+        sampling = of_type(sampling or self.sampling, TokenSampling, "sampling")
         mtp = self.config.draft_heads
         available = mtp.heads if mtp else 0
         heads = available if sampling.heads is None else sampling.heads
@@ -323,6 +312,23 @@ class FlashTts(TtsModel):
         step = TokenStep(self._model, MtpHeads(mtp) if mtp else None, heads, sampling)
         params = {part: self._params.get(part) for part in ("flashtts", "draft_heads")}
         return TokenBatch(step, params, slots)
+
+    def token_stream(self, batch: TokenBatch, voice: Any, language: Any, seed: int) -> TokenStream:
+        """Returns a new stream for the language model's decoder."""
+        language, seed = checked_options(language, seed)
+        speaker, row = self.speaker(voice), self.layout.language_row(language)
+        return TokenStream(batch.step, self.text, speaker, row, seed)
+
+    def _generate(
+        self, text: str, voice: Any, language: Any = None, seed: int = 0, sampling: Any = None
+    ) -> tuple[list[Sentence], DraftCounts]:
+        """Runs the language model alone on a whole text."""
+        stream = self.token_stream(batch := self.token_batch(1, sampling), voice, language, seed)
+        stream.text.feed(of_type(text, str, "text"))
+        stream.text.close()
+        segments, conditions = list(stream.text.segments), (stream.language, stream.speaker)
+        batch.fill({0: stream}, wanted=2**30)
+        return [Sentence(x.speech, x.tokens, *conditions) for x in segments], stream.drafting
 
     def mel_batch(self, slots: int, sampling: TokenSampling) -> MelBatch:
         """Returns the token-to-mel decoder for `slots` streams."""

@@ -40,11 +40,11 @@ def draw(probs: Float[Array, " codes"], key: PRNGKeyArray) -> Int[Array, ""]:
 
 
 class Drafts(NamedTuple):
-    """The draft tokens of one pass. Only the first `count` are valid."""
+    """The draft tokens of one pass. Only the first `valid` of them are in use."""
 
     tokens: Int[Array, " heads"]
     probs: Float[Array, "heads codes"]  # The distribution that each was drawn from.
-    count: Int[Array, ""]
+    valid: Int[Array, ""]
 
 
 class Verification(NamedTuple):
@@ -53,7 +53,7 @@ class Verification(NamedTuple):
 
 
 def _leading(accepted: Bool[Array, " heads"], drafts: Drafts) -> Int[Array, ""]:
-    return jnp.minimum(jnp.cumprod(accepted.astype(jnp.int32)).sum(), drafts.count)
+    return jnp.minimum(jnp.cumprod(accepted.astype(jnp.int32)).sum(), drafts.valid)
 
 
 def verify_exactly(
@@ -64,7 +64,7 @@ def verify_exactly(
     heads = jnp.arange(len(drafts.tokens))
     p, q = probs[heads, drafts.tokens], drafts.probs[heads, drafts.tokens]
     accepted = _leading(jax.random.uniform(coins, heads.shape) * q < p, drafts)
-    rejected = jnp.pad(drafts.probs, ((0, 1), (0, 0)))[accepted] * (accepted < drafts.count)
+    rejected = jnp.pad(drafts.probs, ((0, 1), (0, 0)))[accepted] * (accepted < drafts.valid)
     residual = jnp.maximum(probs[accepted] - rejected, 0)
     return Verification(accepted, draw(jnp.where(residual.any(), residual, probs[accepted]), last))
 
@@ -79,7 +79,7 @@ def verify_by_rank(
     own = jnp.take_along_axis(logits[:-1], drafts.tokens[:, None], axis=1)
     accepted = _leading((logits[:-1] > own).sum(axis=1) < _LOSSY_RANK, drafts)
     redrawn = jax.nn.softmax(logits[accepted] / _LOSSY_TEMPERATURE)
-    token = draw(jnp.where(accepted < drafts.count, redrawn, probs[accepted]), key)
+    token = draw(jnp.where(accepted < drafts.valid, redrawn, probs[accepted]), key)
     return Verification(accepted, token)
 
 
@@ -252,6 +252,6 @@ class TokenStep:
         added, room = jnp.cumprod(kept).sum(), layout.speech_limit(text.known) - count
         added, stopped = jnp.minimum(added, room), (added <= accepted) & (added < room)
         numbers = jnp.arange(self.heads)
-        checked = numbers < jnp.minimum(jnp.minimum(accepted, added) + 1, drafts.count)
+        checked = numbers < jnp.minimum(jnp.minimum(accepted, added) + 1, drafts.valid)
         counts = progress.checked + checked, progress.accepted + (checked & (numbers < accepted))
         return Progress(tokens, count + added, stopped, progress.passes + 1, *counts), accepted

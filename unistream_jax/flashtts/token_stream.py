@@ -26,7 +26,7 @@ class Segment:
 
     tokens: list[int] = field(default_factory=list)
     ended: bool = False
-    speech: list[int] = field(default_factory=list)
+    speech: Any = None
 
 
 class Segmenter:
@@ -108,7 +108,7 @@ class TokenStream:
         language: int,
         seed: int,
     ) -> None:
-        self._step, self.language, self._seed = step, language, np.uint32(seed % 2**32)
+        self._step, self.language, self.seed = step, language, np.uint32(seed % 2**32)
         self._max_text_tokens = step.model.config.layout.max_text_tokens
         tag = step.model.config.layout.languages[language - 1] if language else ""
         self.speaker, self.text = speaker, Segmenter(tokenizer, self._max_text_tokens, tag)
@@ -124,11 +124,11 @@ class TokenStream:
             tokens = np.full(self._max_text_tokens + 1, NO_TEXT, np.int32)
             tokens[: len(segment.tokens)] = segment.tokens
             known, ended = np.int32(len(segment.tokens)), np.bool_(segment.ended)
-            text = Text(tokens, known, ended, language, self._seed, np.int32(self._segments))
+            text = Text(tokens, known, ended, language, self.seed, np.int32(self._segments))
             if not self._step.finished(self.progress, text):
                 return text if self._step.can_run(self.progress, text) else None
             progress, self.progress = self.progress, self._step.no_progress()
-            self.text.segments.popleft().speech = progress.tokens[: progress.length].tolist()
+            self.text.segments.popleft().speech = progress.tokens[: progress.length]
             self.drafting.add(progress)
             self._segments += 1
             self.cut_offs += not progress.stopped
