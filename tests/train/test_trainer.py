@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from tests import toys
+from tests.toys import random_weights
+from tests.unistream import toys
 from unistream_jax.errors import UserError
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.train.mesh import device_bytes
 from unistream_jax.train.state import Learner
 from unistream_jax.train.trainer import Trainer
 
-PARAMS = toys.random_weights(toys.MODEL.init_params)
-TEACHERS = {"tts": toys.random_weights(toys.MODEL.init_params, 1)}
+PARAMS = random_weights(toys.MODEL.init_params)
+TEACHERS = {"tts": random_weights(toys.MODEL.init_params, 1)}
 LEARNER = Learner(
     toys.MODEL.init_params,
     toys.objective(TEACHERS),
