@@ -21,7 +21,7 @@ STAGE = cyclecodec.CodecStage(
         crop_frames=48,
     ),
     discriminators=cyclecodec.MelDiscriminator(width=4),
-    rows=4,
+    rows=8,
     training=us.gan_training(150, 1e-2),
 )
 
@@ -37,10 +37,10 @@ def activity(objective, params, batch, forward):
     """Teaches the head which frames are loud."""
     shapes = jax.tree.map(jnp.shape, (forward.outputs, forward.hidden_states))
     assert shapes == (
-        {"content": (4, 48, 4), "codes": (4, 48), "speaker": (4, 6), "fake": (4, 48, 80)},
-        {"encoder": [(4, 48, 16)] * 2, "decoder": [(4, 48, 8)]},
+        {"content": (8, 48, 4), "codes": (8, 48), "speaker": (8, 6), "fake": (8, 48, 80)},
+        {"encoder": [(8, 48, 16)] * 2, "decoder": [(8, 48, 8)]},
     )
-    assert forward.model.analyse(forward.outputs["fake"]).content.shape == (4, 48, 4)
+    assert forward.model.analyse(forward.outputs["fake"]).content.shape == (8, 48, 4)
     logits = forward.heads["activity"](forward.hidden_states["encoder"][-1])
     losses = optax.sigmoid_binary_cross_entropy(logits, batch.speech.max(axis=-1) > 2.5)
     return us.masked_term(losses, batch.speech.any(axis=-1))

@@ -105,5 +105,5 @@ class GanLosses:
         }
 
     @functools.partial(jax.jit, static_argnums=0)  # It is traced once for a step's three calls.
-    def _discriminate(self, params: PyTree, speech: Speech) -> DiscriminatorOutputs:
+    def _discriminate(self, params: PyTree, speech: Speech) -> Any:
         return self.config.module().apply({"params": params}, speech.astype(self.dtype))
