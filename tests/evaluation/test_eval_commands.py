@@ -33,7 +33,7 @@ def test_asr_resumes_and_refuses_another_models_folder(
     first, _ = evaluate(command, tmp_path / "o")
     assert first["protocol"] == "plain" and first["intervals"]["wer"][1] >= first["wer"]
     assert "<audio" in (tmp_path / "o/report.html").read_text()
-    monkeypatch.delattr(StreamingModel, "transcribe_all")
+    monkeypatch.setattr(StreamingModel, "transcribe_all", None)
     assert evaluate(command, tmp_path / "o")[0] == first
     other = f"eval asr --model {smoke}/asr/model --data {smoke}/corpus/data --out {tmp_path}/o"
     assert main(other.split()) == 1 and "with another model" in capsys.readouterr().err
