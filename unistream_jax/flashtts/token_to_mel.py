@@ -218,6 +218,6 @@ class TokenToMel(nn.Module):
         return jax.tree.map(lambda x: x[:, x.shape[1] // blocks :], late)
 
     @nn.nowrap
-    def velocity(self, *inputs: Any, **options: bool) -> Mel:
+    def velocity(self, *inputs: Any, **options: Any) -> Mel:
         """Returns the velocity of `predict` alone."""
         return self.predict(*inputs, **options).velocity
