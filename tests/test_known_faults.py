@@ -1,20 +1,16 @@
 """Faults that users of other speech toolkits report, tried on the smoke model.
 
 The others of that list are tested beside their subject: numbers and lost letters (text/), endless
-loops, dropped last words, full caches,
-leaks and recompiling (streaming/), resuming (train/, cluster/), Windows files
-(corpora/), codebook collapse (layers/), and scoring (evaluation/).
+loops, dropped last words, full caches, leaks and recompiling (unistream/, serving/), resuming
+(train/, cluster/), Windows files (corpus/), codebook collapse (layers/), and scoring (evaluation/).
 """
 
-import os
-import subprocess
-import sys
 
+import jax
 import numpy as np
 import pytest
 
 import unistream_jax as us
-from tests.conftest import ROOT
 from unistream_jax.cli.main import main
 from unistream_jax.corpus.readers.tones import hum_words
 from unistream_jax.evaluation import signal_scores
@@ -44,10 +40,9 @@ def test_one_word_is_audible_and_none_gives_no_audio(model):
 
 def test_a_long_prompt_is_cut_and_its_words_do_not_leak(model):
     samples = np.tile(hummed("fa fa fa")[0], 45)
-    assert "fa" not in (heard := said(model, "do re do", (samples, 24000))) and heard
-    np.testing.assert_allclose(
-        *(model.synthesize("do", (x, 24000)) for x in (samples, np.tile(samples, 2))), atol=0.02
-    )
+    assert "fa" not in (words := said(model, "do re do", (samples, 24000))) and words
+    one, other = (model.prompts.get((x, 24000), True) for x in (samples, np.tile(samples, 2)))
+    jax.tree.map(np.testing.assert_array_equal, one, other)
 
 
 def test_it_stops_by_itself(model, recwarn):
@@ -67,23 +62,6 @@ def test_streamed_audio_has_no_header_and_only_whole_samples(smoke, model, capsy
 def test_mains_hum_is_no_speech(model):
     time = np.arange(30 * 24000) / 24000
     assert model.transcribe(0.003 * np.sin(2 * np.pi * 50 * time), 24000) == []
-
-
-COUNT_HITS = """
-import sys, jax, numpy, unistream_jax as us
-events = []
-jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-us.load(sys.argv[1]).transcribe(numpy.zeros(9), 24000)
-print(events.count("/jax/compilation_cache/cache_hits"))
-"""
-
-
-def test_a_second_process_reuses_the_compiled_steps(smoke, tmp_path):
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX")}
-    environment |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-c", COUNT_HITS, smoke / "export/unistream"]
-    first, second = (int(subprocess.check_output(command, cwd=ROOT, env=environment)) for _ in "12")
-    assert first == 0 < second
 
 
 def test_numbers_and_prices_get_ordered_times():

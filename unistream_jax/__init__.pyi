@@ -39,8 +39,12 @@ from .recipes.vocoder_stage import VocoderStage as VocoderStage
 from .recipes.workbench import Workbench as Workbench
 from .registry import register_part as register_part
 from .registry import register_system as register_system
+from .serving.model import AsrModel as AsrModel
+from .serving.model import CodecModel as CodecModel
 from .serving.model import LoadedModel as LoadedModel
 from .serving.model import load as load
+from .serving.tts import TtsModel as TtsModel
+from .serving.tts import TtsRequest as TtsRequest
 from .speech.ctc_aligner import CtcAlignerConfig as CtcAlignerConfig
 from .speech.spectral import SpectralConfig as SpectralConfig
 from .speech.tokenizer import Decoded as Decoded

@@ -1,4 +1,4 @@
-"""`experiments/flashtts_toy.py` as a user runs it: it must learn both hummed languages."""
+"""The toy FlashTTS, trained a little longer through the command: it must learn both hummed languages."""
 
 import json
 import shutil
@@ -32,6 +32,7 @@ from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.train.config import Training
 from unistream_jax.weights.model_folder import ModelFolder
 
+TOY = ROOT / "tests/flashtts/longer_toy.py"
 pytestmark = pytest.mark.filterwarnings("ignore::unistream_jax.CutOffWarning")
 
 
@@ -42,7 +43,7 @@ def toy(unistream, tmp_path_factory):
         f"{stage}.validation_batches=0"
         for stage in ("tokenizer", "language_model", "heads", "teacher", "student")
     ]
-    result = unistream("train", "experiments/flashtts_toy.py", "--workdir", workdir, *quick)
+    result = unistream("train", TOY, "--workdir", workdir, *quick)
     assert result.returncode == 0, result.stderr.decode()
     return workdir
 
@@ -60,7 +61,7 @@ def test_it_hums_held_out_texts_with_several_tokens_a_pass(toy, capsys):
 
 @pytest.mark.parametrize("name", ["tokenizer", "language_model", "teacher"])
 def test_a_worker_builds_a_stages_own_batches(toy, name):
-    run = Run(load_experiment(ROOT / "experiments/flashtts_toy.py"), toy)
+    run = Run(load_experiment(TOY), toy)
     stage = run.experiment[name]
     feed = stage.feed(run, stage.starting_point(run))
     with replace(feed, workers=1).batches(5, 8, lambda batch: batch) as batches:
@@ -68,7 +69,7 @@ def test_a_worker_builds_a_stages_own_batches(toy, name):
 
 
 def test_stored_mel_frames_give_the_same_batches_without_decoding(toy, tmp_path, monkeypatch):
-    run = Run(load_experiment(ROOT / "experiments/flashtts_toy.py"), toy)
+    run = Run(load_experiment(TOY), toy)
     stage, start = run.experiment["tokenizer"], run.model("tokenizer")
     wanted, storing = stage.feed(run, start).training[3], replace(stage, mel_folder=str(tmp_path))
     storing.feed(run, start)
@@ -99,7 +100,7 @@ def test_a_custom_head_survives_the_mtp_stage_and_the_export(toy, tmp_path):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         return us.masked_term(losses, (batch.targets >= 0) & (batch.language > 0))
 
-    experiment = flashtts.toy_flashtts()
+    experiment = load_experiment(TOY)
     short = {"training": us.Training(30, 8e-3), "validation_batches": 0}
     stage = replace(experiment["language_model"], name="probed", **short)
     stage = us.with_terms(stage, heads={"language": LanguageHead(64)}, language=language_loss)
@@ -163,7 +164,7 @@ def test_the_language_model_starts_from_imported_qwen2_weights(toy, tmp_path):
     transformers = pytest.importorskip("transformers")
     qwen = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**foreign.TEXT_MODEL))
     source = foreign.save(foreign.randomized(qwen), tmp_path / "qwen")
-    experiment = load_experiment(ROOT / "experiments/flashtts_toy.py")
+    experiment = load_experiment(TOY)
     stage = replace(
         experiment["language_model"],
         name="adapted",

@@ -117,7 +117,7 @@ def test_hidden_states_are_the_objectives_at_each_speech_frame(monkeypatch, samp
     head = random_weights(Probe(32).init_params)
     folder = ModelFolder(vars(CONFIG), PARAMS, toys.TEXT).with_network("head.x", Probe(32), head)
     loaded, steps = StreamingModel(folder), record(monkeypatch, AsrStep, "__call__")
-    states = loaded.hidden_states(NOISE[:samples], 24000)
+    states = np.concatenate(loaded.hidden_states(NOISE[:samples], 24000))
     sequence, speech = asr_sequence(steps, samples)
     batch = {"asr": stack_rows([pack_row([Example(0, sequence, speech)], RowShape(128, 128, 0))])}
     objective = replace(toys.objective(), latent_noise=0.0)
@@ -136,7 +136,7 @@ def test_hidden_states_are_the_objectives_at_each_speech_frame(monkeypatch, samp
 
 
 def test_an_empty_clip_has_no_hidden_states():
-    assert model().hidden_states((np.zeros(0), 24000)).shape == (2, 0, 32)
+    assert np.shape(model().hidden_states((np.zeros(0), 24000))) == (2, 1, 0, 32)
 
 
 @pytest.mark.parametrize("layout", [toys.TTS, FIXED], ids=lambda layout: layout.kind)
@@ -371,7 +371,7 @@ def first_steps(model):
         calls = record(patch, TtsStep, "frames")
         next(model.speak(VOICE).feed(TEXT))
     return (
-        model.hidden_states(NOISE[:9000], 24000),
+        np.concatenate(model.hidden_states(NOISE[:9000], 24000)),
         calls[0].latents[0, 0],
         calls[0].stop_logits[0, 0],
     )

@@ -61,13 +61,17 @@ def small_flashtts() -> Experiment:
 def toy_flashtts() -> Experiment:
     """Returns the experiment that trains the `toy` preset on two hummed languages."""
     preset, times = PRESETS["toy"], FlowTimes(mean=0.4, end_share=0.25)
+
+    def training(steps: int, learning_rate: float = 8e-3) -> Training:
+        return Training(steps, learning_rate, warmup_share=0.05)
+
     teacher = FlowStage(
         name="teacher",
         model=replace(preset.token_to_mel, guidance=1.0),
         rows=8,
         row_blocks=3,
         times=times,
-        training=muon(300),
+        training=training(300),
     )
     student = replace(teacher, name="student", model=None, teacher="teacher")
     stages = (
@@ -76,11 +80,10 @@ def toy_flashtts() -> Experiment:
             model=preset.tokenizer,
             rows=8,
             row_tokens=80,
-            training=muon(300),
+            training=training(200, 3e-3),
             loss_weights={"ctc": 0.2},
         ),
-        # Without new word orders, the language model memorizes its 320 texts.
-        TokensStage(views=8, augmentation=Augmentation(delay=True, reorder=0.7)),
+        TokensStage(),
         LanguageStage(
             model=preset.backbone,
             languages=("up", "down"),
@@ -88,13 +91,11 @@ def toy_flashtts() -> Experiment:
             name_words=True,
             rows=8,
             row_length=96,
-            training=muon(800, 1e-2),
+            training=training(600),
         ),
-        MtpStage(
-            rows=8, row_length=96, kl_share=1.0, training=Training(60, 8e-3, warmup_share=0.05)
-        ),
+        MtpStage(rows=8, row_length=96, kl_share=1.0, training=training(60)),
         teacher,
-        replace(student, training=Training(60, 1e-3, warmup_share=0.05)),
+        replace(student, training=training(60, 1e-3)),
         ExportStage(sampling=TokenSampling(repeat_window=0)),
     )
     return Experiment(stages)

@@ -1,6 +1,5 @@
 """The stages that train the speech tokenizer and store a data set's tokens."""
 
-import functools
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -14,16 +13,9 @@ from unistream_jax.audio.mel import BATCH_MELS, HOP, MELS_PER_TOKEN, compress, t
 from unistream_jax.batching import in_buckets
 from unistream_jax.corpus.encoding import Encoding, View
 from unistream_jax.corpus.parts import run_parts
-from unistream_jax.data import shards
 from unistream_jax.data.augment import Augmentation
-from unistream_jax.data.ctc_batches import (
-    CtcBatch,
-    CtcSampler,
-    centred_clip,
-    magnitude_columns,
-    require_ctc_length,
-)
-from unistream_jax.data.rejections import DataRequirement, Sample
+from unistream_jax.data.ctc_batches import CtcBatch, CtcSampler, centred_clip, magnitude_columns
+from unistream_jax.data.rejections import Sample
 from unistream_jax.data.shards import DataSet, Split
 from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError, first_line
@@ -34,11 +26,9 @@ from unistream_jax.folders import is_finished
 from unistream_jax.layers.execution import compute_dtype, on_device
 from unistream_jax.locations import locate
 from unistream_jax.progress import say
-from unistream_jax.recipes.corpus_stages import Hosts
-from unistream_jax.recipes.experiment import DataStage, Run
+from unistream_jax.recipes.corpus_stages import CtcStage, EncodingStage, Hosts
+from unistream_jax.recipes.experiment import Run
 from unistream_jax.recipes.fingerprints import path_fingerprints
-from unistream_jax.recipes.model_stage import ModelStage
-from unistream_jax.schema import require_positive
 from unistream_jax.train import hosts
 from unistream_jax.train.feed import Feed
 from unistream_jax.train.state import Learner
@@ -50,7 +40,7 @@ Coded = tuple[Int[np.ndarray, " tokens"], Float[np.ndarray, " speaker"]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SemanticTokenizerStage(DataStage, ModelStage):
+class SemanticTokenizerStage(CtcStage):
     """Trains the speech tokenizer and the speaker encoder. It needs transcripts, not timestamps.
 
     Attributes:
@@ -64,17 +54,9 @@ class SemanticTokenizerStage(DataStage, ModelStage):
     name: str = "tokenizer"
     model: SemanticConfig = SemanticConfig()
     row_tokens: int = 750
-    augmentation: Augmentation = Augmentation(delay=True)
     mel_folder: str | None = None
 
     frozen_afterwards = True
-
-    def __post_init__(self) -> None:
-        CtcSampler.check_size(self.rows, self.row_tokens)
-
-    def data_requirements(self, run: Run) -> list[DataRequirement]:
-        limits = {f"{self.name}.row_tokens": self.row_tokens}
-        return [DataRequirement(self.name, run.sample(self.name), limits, require_ctc_length)]
 
     def starting_point(self, run: Run) -> ModelFolder:
         return ModelFolder({"semantic_tokenizer": self.model})
@@ -96,9 +78,6 @@ class SemanticTokenizerStage(DataStage, ModelStage):
     def input_seconds(self, run: Run) -> float:
         return CtcSampler.seconds(self.rows, self.row_tokens, bool(self.mel_folder))
 
-    def blank_batch(self, start: ModelFolder) -> CtcBatch:
-        return CtcBatch.empty(self.rows, self.row_tokens)
-
     def _with_mels(self, data: DataSet) -> DataSet:
         """Returns the data set with stored mel frames, which other runs on these data reuse."""
         out = locate(str(self.mel_folder)) / data.fingerprint[:16]
@@ -114,7 +93,7 @@ class SemanticTokenizerStage(DataStage, ModelStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokensStage(DataStage):
+class TokensStage(EncodingStage):
     """Stores each utterance's speech tokens, speaker embedding and log-mel frames.
 
     Attributes:
@@ -130,17 +109,11 @@ class TokensStage(DataStage):
     name: str = "tokens"
     tokenizer: str | None = "tokenizer"
     outside: str = ""
-    views: int = 1
     augmentation: Augmentation = Augmentation()
     keep_mel: bool = True
-    jobs: int | None = None
-
-    output = "data"
-    output_format = shards.FORMAT
-    on_all_hosts = True
 
     def __post_init__(self) -> None:
-        require_positive(self, "views")
+        super().__post_init__()
         if bool(self.tokenizer) == bool(self.outside):
             raise UserError("takes either `tokenizer` or `outside`")
         if self.outside and (self.views, self.augmentation) != (1, Augmentation()):
@@ -181,9 +154,7 @@ class TokensStage(DataStage):
             mels = (mel if self.keep_mel else None for _, mel in group)
             return [token_columns(*x, mel) for x, mel in zip(code(group), mels, strict=True)]
 
-        views = functools.partial(self._views, seed=run.experiment.seed)
-        job = Encoding(run.data(self), self.views, views, columns)
-        run_parts(job, run.output(self.name), self.name, self.jobs, Hosts())
+        self.encode(run, self._views, columns)
 
     def _views(self, split: Split, index: int, seed: int) -> Iterator[View]:
         clip, rng = centred_clip(split, index), np.random.default_rng([seed, index])

@@ -1,17 +1,20 @@
 """The stages that make a data set, label it and train an aligner for it."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from unistream_jax.audio.files import encode_flac
+from unistream_jax.corpus.encoding import Encoding
 from unistream_jax.corpus.label import Labelling, label
-from unistream_jax.corpus.parts import Workers
+from unistream_jax.corpus.parts import Workers, run_parts
 from unistream_jax.corpus.prepare import prepare
 from unistream_jax.corpus.readers.formats import reader
 from unistream_jax.corpus.readers.piper import synthesize_corpus
@@ -157,7 +160,46 @@ class LabelStage(Stage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AlignerStage(DataStage, ModelStage):
+class CtcStage(DataStage, ModelStage):
+    """A stage that trains on `CtcBatch`es."""
+
+    row_tokens: int
+    augmentation: Augmentation = Augmentation(delay=True)
+
+    def __post_init__(self) -> None:
+        CtcSampler.check_size(self.rows, self.row_tokens)
+
+    def data_requirements(self, run: Run) -> list[DataRequirement]:
+        limits = {f"{self.name}.row_tokens": self.row_tokens}
+        return [DataRequirement(self.name, run.sample(self.name), limits, require_ctc_length)]
+
+    def blank_batch(self, start: ModelFolder) -> CtcBatch:
+        return CtcBatch.empty(self.rows, self.row_tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodingStage(DataStage):
+    """A stage that stores a frozen network's outputs for each utterance of a data set."""
+
+    views: int = 1
+    jobs: int | None = None
+
+    output = "data"
+    output_format = shards.FORMAT
+    on_all_hosts = True
+
+    def __post_init__(self) -> None:
+        require_positive(self, "views")
+
+    def encode(self, run: Run, views: Callable[..., Any], columns: Callable[..., Any]) -> None:
+        """Stores `columns(group)` for groups of each utterance's `views(split, index, seed)`."""
+        seeded = functools.partial(views, seed=run.experiment.seed)
+        job = Encoding(run.data(self), self.views, seeded, columns)
+        run_parts(job, run.output(self.name), self.name, self.jobs, Hosts())
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignerStage(CtcStage):
     """Trains a CTC aligner. It needs transcripts, in any language, and no timestamps.
 
     Attributes:
@@ -169,14 +211,6 @@ class AlignerStage(DataStage, ModelStage):
     name: str = "aligner"
     model: CtcAlignerConfig = CtcAlignerConfig()
     row_tokens: int = 450
-    augmentation: Augmentation = Augmentation(delay=True)
-
-    def __post_init__(self) -> None:
-        CtcSampler.check_size(self.rows, self.row_tokens)
-
-    def data_requirements(self, run: Run) -> list[DataRequirement]:
-        limits = {f"{self.name}.row_tokens": self.row_tokens}
-        return [DataRequirement(self.name, run.sample(self.name), limits, require_ctc_length)]
 
     def starting_point(self, run: Run) -> ModelFolder:
         return ModelFolder({"speller": self.model})
@@ -191,9 +225,6 @@ class AlignerStage(DataStage, ModelStage):
 
     def input_seconds(self, run: Run) -> float:
         return CtcSampler.seconds(self.rows, self.row_tokens)
-
-    def blank_batch(self, start: ModelFolder) -> CtcBatch:
-        return CtcBatch.empty(self.rows, self.row_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,7 @@ def with_terms[S](stage: S, heads: Mapping[str, Head] = {}, **terms: Loss) -> S:
         extra_heads: dict[str, Any] = field(default_factory=dict)
 
         def starting_point(self, run: Run) -> ModelFolder:
-            start = super().starting_point(run).with_parts(**parts)
+            start = super().starting_point(run).without(*parts).with_parts(**parts)
             return replace(start, params=start.params | _trained_heads(run, self, parts))
 
         def learner(self, run: Run, start: ModelFolder) -> Learner:

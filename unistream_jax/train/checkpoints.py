@@ -55,7 +55,7 @@ def restore_newest(folder: Path, abstract_state: TrainState) -> TrainState | Non
     """
     steps = hosts.on_leader(lambda: checkpoint_folder.recover(folder))
     damaged: dict[int, str] = {}
-    restored: tuple[TrainState, int] | None = None
+    restored: tuple[TrainState, int | None] | None = None
 
     def restore(path: Path) -> str | None:
         nonlocal restored
@@ -71,7 +71,7 @@ def restore_newest(folder: Path, abstract_state: TrainState) -> TrainState | Non
 
     for step in steps:
         found = hosts.on_each(functools.partial(restore, folder / str(step)))
-        if not any(found) and restored and restored[1] != int(_checksum(restored[0])):
+        if not any(found) and restored and restored[1] not in (None, int(_checksum(restored[0]))):
             found = ["it does not match its checksum"]
         if not any(found):
             break
@@ -99,15 +99,15 @@ def _cause(error: BaseException) -> str:
     return first_line(innermost)[:200]
 
 
-def _restore(path: Path, abstract_state: TrainState) -> tuple[TrainState, int]:
-    """Returns the state and its stored checksum."""
+def _restore(path: Path, abstract_state: TrainState) -> tuple[TrainState, int | None]:
+    """Returns the state, and its checksum unless the checkpoint is too old to have one."""
     header = json.loads((path / "position" / "metadata").read_bytes())
     if (version := header["version"]) not in _READABLE_VERSIONS:
         raise UserError(f"{path}: format version {version}; this release reads up to {VERSION}")
     folder, target = _state_folder(path), ocp.args.StandardRestore(abstract_state)
     with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
         try:
-            return handler.restore(folder, args=target), header["checksum"]
+            return handler.restore(folder, args=target), header.get("checksum")
         except ValueError as error:
             if not status_code(error):  # Orbax also blames the model when its metadata is lost.
                 handler.metadata(folder)

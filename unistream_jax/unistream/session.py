@@ -100,7 +100,7 @@ class StreamingModel(AsrModel, TtsModel, ResynthesisModel):
 
     def hidden_states(
         self, audio: ArrayLike | Audio, rate: int | None = None
-    ) -> Float[np.ndarray, "layers frames width"]:
+    ) -> list[Float[np.ndarray, "1 frames width"]]:
         """Returns every layer's output at each speech frame of a clip, at 7.5 frames/s.
 
         The frames are interleaved with the model's own transcript, as in an ASR training row, so
@@ -115,7 +115,7 @@ class StreamingModel(AsrModel, TtsModel, ResynthesisModel):
         session.transcribe(audio, rate)
         backbone = self.config.unistream.backbone
         empty = np.zeros((backbone.layers, 0, backbone.width), np.float32)
-        return np.concatenate([empty, *session.states], axis=1)
+        return list(np.concatenate([empty, *session.states], axis=1)[:, None])
 
     @compilation_cache()
     def resynthesize(self, samples: ArrayLike, rate: int) -> Samples:

@@ -13,8 +13,7 @@ from jaxtyping import PyTree
 from unistream_jax.audio.loudness import normalize_loudness
 from unistream_jax.audio.mel import HOP, MEL_BINS, MELS_PER_FRAME
 from unistream_jax.audio.timebase import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Samples
-from unistream_jax.corpus.encoding import Encoding, View
-from unistream_jax.corpus.parts import run_parts
+from unistream_jax.corpus.encoding import View
 from unistream_jax.data import costs, shards
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.rejections import Sample
@@ -24,7 +23,7 @@ from unistream_jax.errors import UserError
 from unistream_jax.layers.causal_conv import apply_streaming
 from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.locations import local_copy, locate
-from unistream_jax.recipes.corpus_stages import Hosts
+from unistream_jax.recipes.corpus_stages import EncodingStage
 from unistream_jax.recipes.experiment import DataStage, Run
 from unistream_jax.recipes.fingerprints import path_fingerprints
 from unistream_jax.recipes.model_stage import LearningStage
@@ -202,7 +201,7 @@ class CustomTokenizerStage(DataStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentsStage(DataStage):
+class LatentsStage(EncodingStage):
     """Encodes a data set with a frozen speech tokenizer, and stores the latents.
 
     Attributes:
@@ -216,16 +215,7 @@ class LatentsStage(DataStage):
 
     tokenizer: str = "tokenizer"
     normalize_loudness: bool
-    views: int = 1
     augmentation: Augmentation | None = None
-    jobs: int | None = None
-
-    output = "data"
-    output_format = shards.FORMAT
-    on_all_hosts = True
-
-    def __post_init__(self) -> None:
-        require_positive(self, "views")
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -245,16 +235,14 @@ class LatentsStage(DataStage):
         return super().sample(run).augmented(self.augmentation or Augmentation())
 
     def run(self, run: Run) -> None:
-        data, model = run.data(self), run.model(self.tokenizer)
+        model = run.model(self.tokenizer)
         encoder = BatchEncoder(model.parts["speech_tokenizer"], model.params["speech_tokenizer"])
         views = self._mel_views if encoder.reads_mel else self._waveform_views
 
         def columns(group: list[View]) -> list[dict[str, bytes]]:
             return [{"latents": encode_latents(x)} for x in encoder([clip for _, clip in group])]
 
-        views = functools.partial(views, seed=run.experiment.seed)
-        job = Encoding(data, self.views, views, columns)
-        run_parts(job, run.output(self.name), self.name, self.jobs, Hosts())
+        self.encode(run, views, columns)
 
     def _mel_views(self, split: Split, index: int, seed: int) -> Iterator[View]:
         label = split.labels[index]
