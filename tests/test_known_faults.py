@@ -5,14 +5,13 @@ loops, dropped last words, full caches, leaks and recompiling (unistream/, servi
 (train/, cluster/), Windows files (corpus/), codebook collapse (layers/), and scoring (evaluation/).
 """
 
-
 import jax
 import numpy as np
 import pytest
 
 import unistream_jax as us
 from unistream_jax.cli.main import main
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 from unistream_jax.evaluation import signal_scores
 from unistream_jax.labels.forced_alignment import Alphabet, align_words
 from unistream_jax.text.spoken_form import spoken_words

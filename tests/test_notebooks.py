@@ -40,7 +40,9 @@ def test_they_are_stored_without_outputs():
 
 def test_tour(execute, smoke):
     names = execute("tour", smoke)
-    assert len(names["words"]) >= len(names["label"].words) - 1 and names["synthesized"].std() > 0.01
+    assert (
+        len(names["words"]) >= len(names["label"].words) - 1 and names["synthesized"].std() > 0.01
+    )
 
 
 def test_layouts(execute):

@@ -26,8 +26,8 @@ from unistream_jax.cyclecodec.objective import CodecObjective
 from unistream_jax.layers.discriminators import WaveformDiscriminators
 from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.losses.adversarial import GanLosses
-from unistream_jax.train.allocator import tune_allocators
 from unistream_jax.train.config import gan_training
+from unistream_jax.train.process import tune_allocators
 from unistream_jax.train.trainer import Trainer
 
 VARIANTS = ("jax", "torch-eager", "torch-compile")

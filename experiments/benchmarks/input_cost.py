@@ -28,8 +28,7 @@ from jaxtyping import PyTree
 
 from unistream_jax import progress
 from unistream_jax.audio.mel import MELS_PER_TOKEN, compress, token_count
-from unistream_jax.cluster.plan_time import step_flops
-from unistream_jax.corpus.encoding import PART_VIEWS
+from unistream_jax.corpus.parts import PART_VIEWS
 from unistream_jax.corpus.prepare import PART_ITEMS
 from unistream_jax.cyclecodec.recipes import paper_codec
 from unistream_jax.data.ctc_batches import centred_clip, magnitude_columns
@@ -41,6 +40,7 @@ from unistream_jax.flashtts.paper import paper_flashtts
 from unistream_jax.flashtts.tokenizer_stages import TokensStage
 from unistream_jax.recipes.experiment import DryRun, Experiment, Run
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.train.costs import step_flops
 from unistream_jax.train.feed import Feed
 from unistream_jax.unistream import paper
 from unistream_jax.unistream.feed import encode_latents

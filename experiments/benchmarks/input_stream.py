@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, frame_count
-from unistream_jax.corpus.readers.sentences import VOCABULARY
+from unistream_jax.corpus.synthetic import VOCABULARY
 from unistream_jax.data.labels import Label
 from unistream_jax.data.shard_writer import write_data_set
 from unistream_jax.data.shards import FORMAT, DataSet, DataSetHeader, SplitSummary, shard_name

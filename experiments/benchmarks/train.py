@@ -23,8 +23,8 @@ from typing import Any, get_args
 from train_workload import SIZES, STAGES, Workload
 
 from unistream_jax.layers.execution import AttentionKernel, Remat
-from unistream_jax.train.allocator import tune_allocators
 from unistream_jax.train.config import Training
+from unistream_jax.train.process import tune_allocators
 
 VARIANTS = ("jax", "torch-eager", "torch-compile")
 COLUMNS = (

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from tests.bucket import Bucket
-from unistream_jax.corpus.encoding import PART_VIEWS
+from unistream_jax.corpus.parts import PART_VIEWS
 from unistream_jax.data import packed_source
 from unistream_jax.data.labels import Label
-from unistream_jax.data.packed_source import PackedSource, Plan
+from unistream_jax.data.packed_source import PackedRows, PackedSource
 from unistream_jax.data.shard_writer import PartWriter, join_parts
 from unistream_jax.data.shards import DataSet, shard_name
 from unistream_jax.data.utterance import Word
@@ -27,7 +27,7 @@ from unistream_jax.unistream.feed import encode_latents
 class FirstBlock(PackedSource[int]):
     columns = ("latents",)
 
-    def _plan(self, labels: dict[int, Label], number: int) -> Plan[int]:
+    def _plan(self, labels: dict[int, Label], number: int) -> PackedRows[int]:
         return [[*labels]], Counter()
 
 

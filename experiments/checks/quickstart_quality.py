@@ -17,10 +17,10 @@ import torch
 from unistream_jax import unistream
 from unistream_jax.audio.files import read_audio
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
-from unistream_jax.corpus.readers import sentences
-from unistream_jax.corpus.readers.piper import VOICES, PiperSpeaker
+from unistream_jax.corpus import synthetic
+from unistream_jax.corpus.synthetic import VOICES, PiperSpeaker
 from unistream_jax.data.shards import DataSet
-from unistream_jax.torch_models.wav2vec2 import Wav2Vec2
+from unistream_jax.torch_models.recognizers import Wav2Vec2
 from unistream_jax.unistream.session import StreamingModel
 
 
@@ -32,7 +32,7 @@ def unseen_texts(data: DataSet, piper: PiperSpeaker, count: int, rng: random.Ran
     """Returns random texts of 2 to 7 words, each length in turn."""
     seen, texts = {label.text for label in data["train"].labels}, list[str]()
     while len(texts) < count:
-        text = " ".join(rng.choices(sentences.VOCABULARY, k=2 + len(texts) % 6))
+        text = " ".join(rng.choices(synthetic.VOCABULARY, k=2 + len(texts) % 6))
         if text not in seen and piper.keeps_words_apart(text):
             texts.append(text)
     return texts
@@ -41,7 +41,7 @@ def unseen_texts(data: DataSet, piper: PiperSpeaker, count: int, rng: random.Ran
 def ends_right(ctc: Wav2Vec2, scores: np.ndarray, text: str) -> bool:
     """Tells whether CTC prefers the last word to every other word, and to none."""
     *start, last = text.split()
-    endings = [last, "", *(word for word in sentences.VOCABULARY if word != last)]
+    endings = [last, "", *(word for word in synthetic.VOCABULARY if word != last)]
     spelled = ["|".join([*start, word]).strip("|").upper() + "|" for word in endings]
     targets = [[ctc.alphabet.symbols.index(letter) for letter in each] for each in spelled]
     losses = torch.nn.functional.ctc_loss(

@@ -14,7 +14,7 @@ from unistream_jax import unistream
 from unistream_jax.data.shards import DataSet
 from unistream_jax.evaluation.asr import evaluate_asr
 from unistream_jax.evaluation.metrics import estimates
-from unistream_jax.evaluation.panel import Panel
+from unistream_jax.evaluation.models import EvaluationModels
 from unistream_jax.evaluation.tts import evaluate_tts
 from unistream_jax.evaluation.tts_cases import cases_of_split
 
@@ -39,7 +39,7 @@ def main() -> None:
     options = parser.parse_args()
     data = DataSet(options.workdir / "corpus/data")
     cases = [replace(x, recording=None, rival=None) for x in cases_of_split(data["test-sentences"])]
-    panel = Panel("facebook/wav2vec2-base-960h", "resemblyzer", "none")
+    panel = EvaluationModels("facebook/wav2vec2-base-960h", "resemblyzer", "none")
     results: dict[tuple[str, str], list[Any]] = {}
     for system, seed in ((system, seed) for system in SYSTEMS for seed in options.seeds):
         stage = options.workdir / f"{system}_{seed}"

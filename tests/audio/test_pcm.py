@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from tests.audio import media
-from unistream_jax.audio.files import encode_mp3, pcm_bytes
-from unistream_jax.audio.pcm import pcm_stream, stream_pcm
+from unistream_jax.audio.files import encode_mp3, pcm_bytes, pcm_stream, stream_pcm
 from unistream_jax.errors import UserError
 
 SAMPLES = media.voice(24000, 1)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from unistream_jax.audio import mel, phase
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 
 reconstruct = jax.jit(phase.reconstruct, static_argnums=2)
 

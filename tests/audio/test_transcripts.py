@@ -6,7 +6,7 @@ import soundfile
 
 import unistream_jax as us
 from unistream_jax.cli.main import main
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 
 CLIP = hum_words("x", ["re", "fa", "do", "mi"], "low", np.random.default_rng(1))
 FORMS = {

@@ -12,7 +12,7 @@ from tests.conftest import ROOT
 from unistream_jax.audio.files import pcm_bytes, read_audio
 from unistream_jax.audio.resample import resample
 from unistream_jax.cli.main import main
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 
 SAID = hum_words("x", ["re", "fa", "do"], "low", np.random.default_rng(1))
 

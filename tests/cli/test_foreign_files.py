@@ -26,7 +26,7 @@ from unistream_jax.cluster import shell
 from unistream_jax.cluster.launcher import run_launch
 from unistream_jax.cluster.options import Launch
 from unistream_jax.corpus import prepare
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import report, tts
 from unistream_jax.layers.language_model import LanguageModelConfig

@@ -7,8 +7,7 @@ import numpy as np
 
 from tests.toys import SPECTRAL, TEXT, random_weights
 from tests.unistream import toys
-from unistream_jax.corpus.readers.piper import VOICES
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.synthetic import VOICES, hum_corpus
 from unistream_jax.losses.term import Term
 from unistream_jax.recipes.corpus_stages import store_utterances
 from unistream_jax.recipes.experiment import Experiment, Stage

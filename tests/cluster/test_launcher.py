@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from unistream_jax.cli.plan import PlanCommand
-from unistream_jax.cli.train import Train
+from unistream_jax.cli.training import PlanCommand, Train
 from unistream_jax.cluster.options import Launch
 from unistream_jax.errors import UserError
 

@@ -8,12 +8,11 @@ import pytest
 
 from tests.conftest import ROOT
 from unistream_jax.cli.main import main
-from unistream_jax.cluster.plan_memory import estimate_memory
-from unistream_jax.cluster.plan_time import step_flops
 from unistream_jax.losses.term import Term
 from unistream_jax.recipes.experiment import DryRun
 from unistream_jax.recipes.overrides import load_experiment
 from unistream_jax.train.config import Training
+from unistream_jax.train.costs import estimate_memory, step_flops
 from unistream_jax.train.state import Learner
 from unistream_jax.train.trainer import Trainer
 from unistream_jax.unistream.stages import UniStreamStage

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.audio import files
-from unistream_jax.audio.pieces import excerpts
+from unistream_jax.audio.timebase import excerpts
 from unistream_jax.corpus.prepare import prepare
 from unistream_jax.corpus.readers.formats import reader
 from unistream_jax.corpus.readers.splits import Validation

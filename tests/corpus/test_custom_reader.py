@@ -11,7 +11,7 @@ import soundfile
 
 import unistream_jax as us
 from unistream_jax.corpus.prepare import prepare
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.synthetic import hum_corpus
 
 HUMS = list(hum_corpus(12, 0))
 READER = """

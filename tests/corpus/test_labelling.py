@@ -13,14 +13,14 @@ import pytest
 import soundfile
 
 from tests.conftest import ROOT
-from unistream_jax.cli.label import LabelData
+from unistream_jax.cli.corpus import LabelData
 from unistream_jax.cli.main import main
 from unistream_jax.corpus import prepare as preparing
 from unistream_jax.corpus.catalogue import catalogue
 from unistream_jax.corpus.label import Labelling, label
 from unistream_jax.corpus.labeller import Filters
 from unistream_jax.corpus.readers.splits import Validation
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.data.shards import DataSet
 from unistream_jax.data.utterance import Utterance
 from unistream_jax.recipes.corpus_stages import AlignerStage

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from unistream_jax.audio.harmonics import find_pitch
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.cyclecodec.batches import CodecSampler, SpeakerPerturbation
 from unistream_jax.data.share import Share
 from unistream_jax.data.speaker_crops import SpeakerSampler, clip_frames

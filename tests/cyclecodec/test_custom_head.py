@@ -9,7 +9,7 @@ import pytest
 
 import unistream_jax as us
 from unistream_jax import cyclecodec
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 
 STAGE = cyclecodec.CodecStage(
     name="codec",

@@ -14,7 +14,7 @@ from unistream_jax import cyclecodec
 from unistream_jax.audio.files import read_audio, write_audio
 from unistream_jax.audio.mel import HOP
 from unistream_jax.cli.main import main
-from unistream_jax.corpus.readers.tones import PITCHES, hum_words
+from unistream_jax.corpus.synthetic import PITCHES, hum_words
 from unistream_jax.cyclecodec.model import CycleCodec
 from unistream_jax.cyclecodec.session import Codec
 from unistream_jax.data.speaker_crops import clip_frames

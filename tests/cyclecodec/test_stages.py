@@ -8,7 +8,7 @@ import pytest
 
 import unistream_jax as us
 from tests.cyclecodec import toys
-from unistream_jax.corpus.readers.tones import PITCHES, hum_corpus, hum_words
+from unistream_jax.corpus.synthetic import PITCHES, hum_corpus, hum_words
 from unistream_jax.data.speaker_crops import clip_frames
 from unistream_jax.recipes.corpus_stages import store_utterances
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.audio.mel import MEL_RATE, clip_mel_magnitudes, mel_edges
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 from unistream_jax.data.augment import Augmentation, TimedClip
 
 UTTERANCE = hum_words("x", ["do", "fa", "re", "mi"], "low", np.random.default_rng(0))

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.audio import files
-from unistream_jax.audio.fast_mel import fast_mel_magnitudes
-from unistream_jax.audio.mel import HISTORY, HOP, TOKEN_SAMPLES, mel_magnitudes
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.audio.mel import HISTORY, HOP, TOKEN_SAMPLES, fast_mel_magnitudes, mel_magnitudes
+from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.data import speaker_crops
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.ctc_batches import CtcSampler

@@ -12,7 +12,7 @@ from tests.cyclecodec import toys
 from unistream_jax.audio.files import write_audio
 from unistream_jax.cli.main import main
 from unistream_jax.corpus.readers.splits import chance
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.cyclecodec.session import Codec
 from unistream_jax.data.shards import DataSet
 from unistream_jax.data.utterance import Utterance
@@ -21,8 +21,7 @@ from unistream_jax.evaluation import metrics, report, tts
 from unistream_jax.evaluation.asr import evaluate_asr
 from unistream_jax.evaluation.codec import evaluate_codec
 from unistream_jax.evaluation.conversion import evaluate_conversion
-from unistream_jax.evaluation.hum_judge import HumJudge
-from unistream_jax.evaluation.panel import Panel, fingerprint_of
+from unistream_jax.evaluation.models import EvaluationModels, HumRecognizer, fingerprint_of
 from unistream_jax.evaluation.protocols import EDITS, PROTOCOLS
 from unistream_jax.evaluation.result import Result, read_result
 from unistream_jax.evaluation.result_folder import FORMAT, checksum, model_fingerprints
@@ -210,14 +209,14 @@ def test_outputs_are_found_for_ids_that_hold_a_slash(tmp_path):
     for name, hum in zip(places.values(), HUMS, strict=False):
         write_audio(tmp_path / "outputs" / name, hum.audio)
     cases = [Case(name, hum.text) for name, hum in zip(places, HUMS, strict=False)]
-    result = evaluate_tts(tmp_path / "outputs", cases, Panel("hums", "none", "none"))
+    result = evaluate_tts(tmp_path / "outputs", cases, EvaluationModels("hums", "none", "none"))
     assert [item["heard"] for item in result["items"]] == [*(x.text for x in HUMS[:4]), ""]
     with pytest.raises(UserError, match="holds none of the outputs"):
-        evaluate_tts(tmp_path, cases[:4], Panel("hums", "none", "none"))
+        evaluate_tts(tmp_path, cases[:4], EvaluationModels("hums", "none", "none"))
 
 
 def scores_of(task, seed, split, folder):
-    panel = Panel("hums", "none", "none")
+    panel = EvaluationModels("hums", "none", "none")
     if task == "asr":
         return evaluate_asr(StreamingModel(random_model(seed)), split, folder=folder)["items"]
     if task == "tts":
@@ -228,7 +227,7 @@ def scores_of(task, seed, split, folder):
     if task == "codec":
         level = {"level": lambda _, made: float(made.std())}
         return evaluate_codec(codec, split, level, panel, folder=folder)["items"]
-    panel = Panel("hums", Loudness(), "none")
+    panel = EvaluationModels("hums", Loudness(), "none")
     return evaluate_conversion(codec, split, panel, folder=folder)["items"]
 
 
@@ -288,7 +287,7 @@ def test_another_asr_model_reuses_the_speech_and_keeps_the_earlier_result(
 
 
 def test_an_evaluation_model_in_a_folder_is_known_by_its_files(tmp_path):
-    (model := HumJudge()).name = str(tmp_path)
+    (model := HumRecognizer()).name = str(tmp_path)
     found = set()
     for text in ("{}", "{ }"):
         (tmp_path / "config.json").write_text(text)

@@ -7,7 +7,7 @@ import pytest
 
 from unistream_jax.audio.files import write_audio
 from unistream_jax.cli.main import main
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 from unistream_jax.unistream.session import StreamingModel
 
 

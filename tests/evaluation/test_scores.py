@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.cli.main import main
-from unistream_jax.corpus.readers.seed_tts import read_seed_list
+from unistream_jax.corpus.readers.public_corpora import read_seed_list
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import metrics
 from unistream_jax.evaluation.protocols import EDITS, PROTOCOLS

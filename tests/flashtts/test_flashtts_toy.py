@@ -1,4 +1,4 @@
-"""The toy FlashTTS, trained a little longer through the command: it must learn both hummed languages."""
+"""The toy FlashTTS, trained a little longer: it must learn both hummed languages."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ from unistream_jax.audio.mel import token_count
 from unistream_jax.cli.main import main
 from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import UserError
-from unistream_jax.evaluation.hum_judge import HumJudge
+from unistream_jax.evaluation.models import HumRecognizer
 from unistream_jax.flashtts.batches import TokenSplit
 from unistream_jax.flashtts.tokenizer_stages import TokensStage
 from unistream_jax.recipes.corpus_stages import HumCorpusStage
@@ -82,7 +82,7 @@ def test_the_language_decides_how_a_text_sounds(toy):
     texts = [" ".join(rng.choice(["do", "re", "mi", "fa"], 4)) for _ in range(16)]
     for language, other in [("up", "down"), ("down", "up")]:
         clips = [model.synthesize(text, language=language) for text in texts]
-        right, wrong = (HumJudge().transcribe(clips, [tag] * 16) for tag in (language, other))
+        right, wrong = (HumRecognizer().transcribe(clips, [tag] * 16) for tag in (language, other))
         assert jiwer.wer(texts, right) < 0.15 and jiwer.wer(texts, wrong) > 0.5
 
 

@@ -8,13 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.corpus.label_sources import Clips, _Ctc, open_label_source
-from unistream_jax.corpus.readers.piper import PiperSpeaker
-from unistream_jax.corpus.readers.sentences import natural_sentence
+from unistream_jax.corpus.synthetic import PiperSpeaker, natural_sentence
 from unistream_jax.data.labels import Label
-from unistream_jax.labels.attention_alignment import Attention, align_by_attention
-from unistream_jax.labels.forced_alignment import Alphabet, align_words, best_path
+from unistream_jax.labels.forced_alignment import (
+    Alphabet,
+    Attention,
+    align_by_attention,
+    align_words,
+    best_path,
+)
 from unistream_jax.labels.timing import Unaligned
-from unistream_jax.torch_models.wav2vec2 import Wav2Vec2
+from unistream_jax.torch_models.recognizers import Wav2Vec2
 
 ALPHABET = Alphabet(["<pad>", "|", "N", "O"], 0, 1)
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from unistream_jax.data.utterance import Word
 from unistream_jax.labels.transcript import spoken, spoken_timed
-from unistream_jax.text.non_speech import marks_no_speech
 from unistream_jax.text.spoken_form import spoken_words
+from unistream_jax.text.transcripts import marks_no_speech
 
 
 @pytest.mark.parametrize(

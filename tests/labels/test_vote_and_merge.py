@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.corpus.readers.annotations import Annotations
-from unistream_jax.corpus.readers.sentences import VOCABULARY
+from unistream_jax.corpus.synthetic import VOCABULARY
 from unistream_jax.data.utterance import Word
 from unistream_jax.errors import UserError
 from unistream_jax.labels.merge import TimingErrorModel, merge

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from unistream_jax.losses.codec import absolute_error, ctc_loss, latent_kl
 from unistream_jax.losses.diffusion import diffusion_loss, velocity_distillation
-from unistream_jax.losses.speech_tokenizer import absolute_error, ctc_loss, latent_kl
 from unistream_jax.losses.term import sum_over_chunks
 from unistream_jax.losses.tokens import (
     asr_cross_entropy,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from unistream_jax.losses import adversarial, codec, diffusion, mean_flow, tokens
-from unistream_jax.losses.speech_tokenizer import absolute_error, ctc_loss, latent_kl
+from unistream_jax.losses.codec import absolute_error, ctc_loss, latent_kl
 from unistream_jax.losses.term import masked_term, row_means
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.conftest import ROOT
 from unistream_jax.cli.main import main
-from unistream_jax.corpus.readers.tones import hum_corpus, hum_words
+from unistream_jax.corpus.synthetic import hum_corpus, hum_words
 from unistream_jax.data import rejections
 from unistream_jax.data.shards import DataSet
 from unistream_jax.recipes.corpus_stages import store_utterances

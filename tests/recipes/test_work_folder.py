@@ -12,7 +12,7 @@ import pytest
 from tests import toys
 from tests.bucket import Bucket
 from unistream_jax.audio.files import encode_flac
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.data.shards import DataSet
 from unistream_jax.data.share import Share
 from unistream_jax.errors import Preempted, UserError

@@ -7,7 +7,7 @@ import pytest
 
 from tests.toys import SPECTRAL, random_weights
 from unistream_jax.audio.mel import clip_mel_magnitudes, compress
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.layers.causal_conv import apply_streaming
 from unistream_jax.speech.spectral import principal_components
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.errors import UserError
-from unistream_jax.text.casing import normal_case
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.text.transcripts import normal_case
 from unistream_jax.text.words import WordSplitter
 
 TOKENIZER = TextTokenizer.train(["It's", "one,", "TWO.", "three"] * 3, 400)

@@ -10,7 +10,7 @@ from unistream_jax.cli.main import main
 from unistream_jax.recipes import runner
 from unistream_jax.recipes.corpus_stages import LabelStage, PrepareStage
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.torch_models import device
+from unistream_jax.torch_models import loading
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
@@ -31,7 +31,7 @@ def test_an_evaluation_leaves_room_for_its_pytorch_models(tmp_path, command):
 
 def test_a_users_choice_to_preallocate_stands():
     os.environ[PREALLOCATE] = "true"
-    device.share_gpu_with_pytorch()
+    loading.share_gpu_with_pytorch()
     assert xla_client.generate_pjrt_gpu_plugin_options()["preallocate"] is True
 
 
@@ -39,7 +39,7 @@ def test_a_users_choice_to_preallocate_stands():
 def test_pytorch_gives_its_memory_back(monkeypatch, used_the_gpu):
     cuda = mock.Mock(is_initialized=lambda: used_the_gpu)
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
-    device.release_pytorch_memory()
+    loading.release_pytorch_memory()
     assert cuda.empty_cache.called == used_the_gpu
 
 

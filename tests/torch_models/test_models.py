@@ -4,9 +4,9 @@ import pytest
 from unistream_jax.audio.files import read_audio
 from unistream_jax.data.labels import Label
 from unistream_jax.errors import UserError
-from unistream_jax.evaluation.panel import TranscriptScorer
-from unistream_jax.torch_models.choice import open_recognizer
-from unistream_jax.torch_models.device import on_best_device
+from unistream_jax.evaluation.models import TranscriptScorer
+from unistream_jax.torch_models.loading import on_best_device
+from unistream_jax.torch_models.recognizers import open_recognizer
 from unistream_jax.torch_models.speaker_models import open_speaker_model
 
 transformers = pytest.importorskip("transformers")

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from unistream_jax.train import allocator
+from unistream_jax.train import process
 
 
 @pytest.fixture(autouse=True)
@@ -29,14 +29,14 @@ def test_malloc_is_tuned_only_for_a_program_that_trains_on_the_cpu(
 ):
     library = mock.Mock()
     monkeypatch.setattr(
-        allocator,
+        process,
         "jax",
         SimpleNamespace(config=SimpleNamespace(values={"jax_platforms": platforms})),
     )
-    monkeypatch.setattr(allocator, "ctypes", SimpleNamespace(CDLL=lambda _: library))
-    monkeypatch.setattr(allocator, "find_spec", lambda _: machine == "gpu")
-    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", "2"))
-    monkeypatch.setattr(allocator, "_GPU_DRIVERS", [tmp_path] * ("gpu" in machine))
-    monkeypatch.setattr(allocator, "has_tpus", lambda: machine == "tpu")
-    allocator.tune_allocators()
+    monkeypatch.setattr(process, "ctypes", SimpleNamespace(CDLL=lambda _: library))
+    monkeypatch.setattr(process, "find_spec", lambda _: machine == "gpu")
+    monkeypatch.setattr(process.platform, "libc_ver", lambda: ("glibc", "2"))
+    monkeypatch.setattr(process, "_GPU_DRIVERS", [tmp_path] * ("gpu" in machine))
+    monkeypatch.setattr(process, "has_tpus", lambda: machine == "tpu")
+    process.tune_allocators()
     assert library.mallopt.called == tuned

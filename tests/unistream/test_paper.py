@@ -12,7 +12,7 @@ from tests import foreign
 from tests.conftest import ROOT
 from unistream_jax import unistream
 from unistream_jax.cli.main import main
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import UserError
 from unistream_jax.layers.causal_conv import apply_streaming

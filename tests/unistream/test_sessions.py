@@ -12,7 +12,7 @@ import pytest
 from tests.toys import SPECTRAL, random_weights
 from tests.unistream import toys
 from unistream_jax.audio.timebase import FRAME_SAMPLES
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.layers.attention import Rotation
 from unistream_jax.layers.causal_conv import apply_streaming

@@ -14,7 +14,7 @@ import unistream_jax as us
 from tests.conftest import ROOT
 from unistream_jax.audio.loudness import normalize_loudness
 from unistream_jax.audio.mel import clip_mel_magnitudes, compress
-from unistream_jax.corpus.readers.tones import PITCHES, RESONANCES, hum_words
+from unistream_jax.corpus.synthetic import PITCHES, RESONANCES, hum_words
 from unistream_jax.data.shards import DataSet
 from unistream_jax.evaluation.asr import evaluate_asr
 from unistream_jax.recipes.overrides import load_experiment

@@ -3,7 +3,7 @@ import numpy as np
 from tests.data.test_augment import word_in
 from tests.toys import TEXT
 from unistream_jax.audio.mel import expand
-from unistream_jax.corpus.readers.tones import hum_corpus
+from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.recipes.corpus_stages import store_utterances
 from unistream_jax.unistream.tokenizer_objective import MelRows

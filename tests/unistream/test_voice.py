@@ -7,7 +7,7 @@ from scipy import signal
 from unistream_jax.audio.files import read_audio, write_audio
 from unistream_jax.audio.loudness import normalize_loudness
 from unistream_jax.audio.voice_activity import speech_pieces
-from unistream_jax.corpus.readers.tones import hum_words
+from unistream_jax.corpus.synthetic import hum_words
 from unistream_jax.errors import UserError
 from unistream_jax.serving.arguments import voice_prompt
 

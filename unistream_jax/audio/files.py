@@ -1,11 +1,12 @@
-"""Reads and writes audio files."""
+"""Reads and writes audio files, and raw 16-bit mono PCM in pipes."""
 
 import contextlib
 import io
 import itertools
 import math
+import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
@@ -15,6 +16,7 @@ import soundfile
 from unistream_jax.audio.recording import Recording
 from unistream_jax.audio.resample import Resampler
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.audio.truncation import mp3_frame_bytes
 from unistream_jax.errors import UserError
 from unistream_jax.faults import is_transient
 from unistream_jax.folders import new_file
@@ -122,3 +124,53 @@ def encode_mp3(samples: Samples) -> bytes:
     padded = np.pad(np.clip(samples, -1, 1), (0, max(0, SAMPLE_RATE // 10 - len(samples))))
     soundfile.write(buffer, padded, SAMPLE_RATE, format="MP3")
     return buffer.getvalue()
+
+
+UNTAGGED_RATE = 16_000
+_TAG = np.unpackbits(np.frombuffer(b"US24000\n", np.uint8))
+_FILE_STARTS = (
+    *(b"RIFF", b"RF64", b"riff", b"FORM", b"caff", b".snd", b"NIST", b"fLaC", b"OggS", b"ID3"),
+    *(b"#!AM", b"FLV\x01", b"\x1a\x45\xdf\xa3", b"\x30\x26\xb2\x75"),
+)
+
+
+def pcm_stream(pieces: Iterable[Samples]) -> Iterator[bytes]:
+    """Yields the bytes of each 24 kHz piece, as soon as it arrives.
+
+    Raw samples do not say their rate, and a header would be a click to every other reader. So the
+    lowest bits of the first 64 samples spell a tag, which means 24 kHz.
+    """
+    tag = _TAG
+    for piece in pieces:
+        values = np.frombuffer(pcm_bytes(piece), "<i2").copy()
+        bits, tag = np.split(tag, [len(values)])
+        values[: len(bits)] = values[: len(bits)] & ~1 | bits
+        yield values.tobytes()
+
+
+def stream_pcm(stream: BinaryIO, rate: int | None = None) -> Iterator[Samples]:
+    """Yields raw samples at 24 kHz, as soon as they arrive. Without a `rate`, the tag decides."""
+    arrivals, pending = iter(lambda: os.read(stream.fileno(), 1 << 16), b""), b""
+    while len(pending) < max(2 * len(_TAG), mp3_frame_bytes(pending) + 2) and (
+        data := next(arrivals, b"")
+    ):
+        pending += data
+    if not pending:
+        raise UserError("standard input: is empty")
+    if _is_file(pending):
+        raise UserError("standard input: takes raw PCM; pass an audio file by its name")
+    if rate is None:
+        bits = np.frombuffer(pending[: 2 * len(_TAG) : 2], np.uint8) & 1
+        rate = SAMPLE_RATE if np.array_equal(bits, _TAG) else UNTAGGED_RATE
+    resampler, data = Resampler(rate), pending
+    while data:
+        whole = len(pending) // 2
+        yield resampler(np.frombuffer(pending, "<i2", whole))
+        pending = pending[2 * whole :] + (data := next(arrivals, b""))
+    yield resampler(np.zeros(0, np.float32), last=True)
+
+
+def _is_file(start: bytes) -> bool:
+    frame = mp3_frame_bytes(start)
+    is_bare_mp3 = frame > 0 and start[frame : frame + 2] == start[:2] != start[2:4]
+    return is_bare_mp3 or start.startswith(_FILE_STARTS) or start[4:8] == b"ftyp"

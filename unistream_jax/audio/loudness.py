@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from unistream_jax.audio.pieces import in_pieces
-from unistream_jax.audio.timebase import FRAME_SAMPLES, Samples, frame_count
+from unistream_jax.audio.timebase import FRAME_SAMPLES, Samples, frame_count, in_pieces
 
 TARGET_DBFS = -25.0
 SPEECH_LEVEL = 0.07  # `speech_level` of speech at about that loudness.

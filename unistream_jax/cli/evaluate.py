@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tyro.conf import FlagCreatePairsOff
 
+from unistream_jax.cli.inference import SamplingOptions
 from unistream_jax.cli.output import local_path
-from unistream_jax.cli.sampling import SamplingOptions
 from unistream_jax.errors import UserError
 from unistream_jax.locations import locate
 from unistream_jax.pages.text import text_table
@@ -17,7 +17,7 @@ from unistream_jax.registry import system_module
 
 if TYPE_CHECKING:
     from unistream_jax.data.shards import Split
-    from unistream_jax.evaluation.panel import Panel
+    from unistream_jax.evaluation.models import EvaluationModels
     from unistream_jax.evaluation.result import Result
 
 ProtocolName = Literal["plain", "whisper", "seed-tts"]
@@ -121,12 +121,12 @@ class EvalTts(SamplingOptions, _Eval):
     """The seed for sampling, and for choosing the voice prompts."""
 
     def run(self) -> None:
-        from unistream_jax.evaluation.panel import Panel, SelfRecognizer
+        from unistream_jax.evaluation.models import EvaluationModels, SelfRecognizer
         from unistream_jax.evaluation.tts import evaluate_tts
         from unistream_jax.evaluation.tts_cases import cases_of_list, cases_of_split
         from unistream_jax.serving.model import AsrModel
         from unistream_jax.serving.tts import TtsModel
-        from unistream_jax.torch_models.device import share_gpu_with_pytorch
+        from unistream_jax.torch_models.loading import share_gpu_with_pytorch
 
         share_gpu_with_pytorch()
         if bool(self.model) == bool(self.outputs) or (self.outputs and self.judge == "self"):
@@ -148,10 +148,10 @@ class EvalTts(SamplingOptions, _Eval):
         drawn = {"sampling": sampling, "seed": self.seed, "limit": self.limit}
         self.check_out(split, reusable, **drawn, language=self.language)
         asr = SelfRecognizer(model) if self.judge == "self" else self.judge
-        panel = Panel(asr, self.speakers, self.quality)
+        models = EvaluationModels(asr, self.speakers, self.quality)
         options: dict[str, Any] = {"seed": self.seed, "folder": self.out, "slots": self.slots}
         options |= {"words_per_second": self.pace, "split": split}
-        self.finish(evaluate_tts(model, cases, panel, self.protocol, **options))
+        self.finish(evaluate_tts(model, cases, models, self.protocol, **options))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,13 +161,13 @@ class _EvalCodec(_Eval):
     speakers: str = "resemblyzer"
     """The speaker model: resemblyzer, a WavLM such as microsoft/wavlm-base-plus-sv, or none."""
 
-    def panel(self) -> "Panel":
+    def models(self) -> "EvaluationModels":
         """Returns the evaluation models. It must be called before JAX takes the GPU's memory."""
-        from unistream_jax.evaluation.panel import Panel
-        from unistream_jax.torch_models.device import share_gpu_with_pytorch
+        from unistream_jax.evaluation.models import EvaluationModels
+        from unistream_jax.torch_models.loading import share_gpu_with_pytorch
 
         share_gpu_with_pytorch()
-        return Panel(self.judge, self.speakers, "none")
+        return EvaluationModels(self.judge, self.speakers, "none")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,16 +183,16 @@ class EvalCodec(_EvalCodec):
         from unistream_jax.progress import say
         from unistream_jax.serving.model import ResynthesisModel
 
-        panel, split, model = self.panel(), self.utterances(), ResynthesisModel.load(self.model)
+        models, split, model = self.models(), self.utterances(), ResynthesisModel.load(self.model)
         self.check_out(split)
         scores: dict[str, Any] = {}
         for name in self.scores:
             if find_spec(library := {"stoi": "pystoi", "voicing_f1": "librosa"}.get(name, name)):
                 scores[name] = getattr(signal_scores, name)
             else:
-                panel.unavailable[name] = f"needs {library}"
+                models.unavailable[name] = f"needs {library}"
                 say(f"warning: {name} is left out: it needs {library}; see the extras in BUILD.md")
-        self.finish(evaluate_codec(model, split, scores, panel, self.limit, self.out))
+        self.finish(evaluate_codec(model, split, scores, models, self.limit, self.out))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,10 +208,10 @@ class EvalConversion(_EvalCodec):
         from unistream_jax.evaluation.conversion import evaluate_conversion
         from unistream_jax.serving.model import CodecModel
 
-        panel, split, model = self.panel(), self.utterances(), CodecModel.load(self.model)
+        models, split, model = self.models(), self.utterances(), CodecModel.load(self.model)
         self.check_out(split)
         options = self.rounds, self.limit, self.seed, self.out
-        self.finish(evaluate_conversion(model, split, panel, *options))
+        self.finish(evaluate_conversion(model, split, models, *options))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,7 @@ from typing import Any
 
 import tyro
 
-from unistream_jax.cli.check import Check
-from unistream_jax.cli.codec import Convert, Decode, Encode
+from unistream_jax.cli.corpus import LabelData, Prepare
 from unistream_jax.cli.evaluate import (
     EvalAsr,
     EvalCodec,
@@ -20,13 +19,8 @@ from unistream_jax.cli.evaluate import (
     EvalProbe,
     EvalTts,
 )
-from unistream_jax.cli.label import LabelData
-from unistream_jax.cli.plan import PlanCommand
-from unistream_jax.cli.prepare import Prepare
-from unistream_jax.cli.quickstart import Quickstart
-from unistream_jax.cli.speak import Speak
-from unistream_jax.cli.train import Train
-from unistream_jax.cli.transcribe import Transcribe
+from unistream_jax.cli.inference import Convert, Decode, Encode, Speak, Transcribe
+from unistream_jax.cli.training import Check, PlanCommand, Quickstart, Train
 from unistream_jax.cli.weights import Export, Import
 from unistream_jax.errors import CutOffWarning, UserError, exit_message, exit_status
 from unistream_jax.faults import reportable

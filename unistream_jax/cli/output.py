@@ -61,8 +61,7 @@ def _stored_kind(folder: Path) -> str | None:
 
 def write_pieces(out: Path, make: Callable[[], Iterable["Samples"]]) -> None:
     """Writes audio to a file, which is checked before `make` runs, or for `-` as PCM to stdout."""
-    from unistream_jax.audio.files import audio_writer
-    from unistream_jax.audio.pcm import pcm_stream
+    from unistream_jax.audio.files import audio_writer, pcm_stream
 
     if str(out) == "-":
         for content in pcm_stream(make()):

@@ -18,8 +18,6 @@ from unistream_jax.cluster.plan_compile import (
     compile_only_devices,
     compile_step,
 )
-from unistream_jax.cluster.plan_memory import estimate_memory
-from unistream_jax.cluster.plan_time import step_flops
 from unistream_jax.cluster.recipe import Comparison, compare_with_recipe, fit_to_hardware
 from unistream_jax.errors import UserError
 from unistream_jax.folders import has_signature, not_ours
@@ -27,8 +25,8 @@ from unistream_jax.layers.execution import compute_dtype, native_precision
 from unistream_jax.pages.text import text_table
 from unistream_jax.progress import duration, say
 from unistream_jax.recipes.experiment import DryRun, Experiment, TrainingStage
-from unistream_jax.train.allocator import DEVICE_MEMORY_SHARE
 from unistream_jax.train.chips import CHIPS, peak_flops
+from unistream_jax.train.costs import estimate_memory, step_flops
 from unistream_jax.train.mesh import (
     Devices,
     abstract_mesh,
@@ -37,6 +35,7 @@ from unistream_jax.train.mesh import (
     mesh_shape,
     split_axes,
 )
+from unistream_jax.train.process import DEVICE_MEMORY_SHARE
 from unistream_jax.train.trainer import Trainer
 
 _LARGE_SHARE = 0.005  # Of a stage's parameters, for an array to be listed.

@@ -13,8 +13,7 @@ from unistream_jax.data.labels import Label
 from unistream_jax.data.utterance import Word
 from unistream_jax.errors import UserError
 from unistream_jax.folders import read_json
-from unistream_jax.labels.attention_alignment import align_by_attention
-from unistream_jax.labels.forced_alignment import align_words
+from unistream_jax.labels.forced_alignment import align_by_attention, align_words
 from unistream_jax.labels.merge import TimingErrorModel, merge
 from unistream_jax.labels.timing import Timing, Unaligned, UnknownLanguage, transferred
 from unistream_jax.labels.transcript import differs, spoken_timed
@@ -22,7 +21,7 @@ from unistream_jax.locations import is_remote, local_copy, locate
 from unistream_jax.text.languages import base_language, guess_language
 from unistream_jax.text.spoken_form import spoken_words
 from unistream_jax.threads import threaded
-from unistream_jax.torch_models.choice import open_recognizer
+from unistream_jax.torch_models.recognizers import open_recognizer
 from unistream_jax.torch_models.whisper import Whisper
 
 GROUP_SECONDS = 900

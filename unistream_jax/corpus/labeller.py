@@ -18,7 +18,7 @@ from unistream_jax.labels.timing import Timing, Unaligned, UnknownLanguage, tran
 from unistream_jax.labels.transcript import differs, spoken
 from unistream_jax.labels.vote import vote
 from unistream_jax.schema import require_positive, require_range
-from unistream_jax.text.non_speech import marks_no_speech
+from unistream_jax.text.transcripts import marks_no_speech
 from unistream_jax.text.words import spaced, split_words
 
 _REFERENCE_UTTERANCES, _LEAST_REFERENCE_WORDS = 200, 20

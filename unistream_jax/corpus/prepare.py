@@ -32,10 +32,10 @@ from unistream_jax.errors import UserError
 from unistream_jax.labels import transcript
 from unistream_jax.labels.timing import Timing, UnknownLanguage
 from unistream_jax.progress import say, tracked
-from unistream_jax.text.non_speech import marks_no_speech
+from unistream_jax.text.transcripts import marks_no_speech
 from unistream_jax.text.words import spaced, split_words
 from unistream_jax.threads import job_count
-from unistream_jax.torch_models.wav2vec2 import DEFAULT_MODEL
+from unistream_jax.torch_models.recognizers import DEFAULT_MODEL
 
 PART_ITEMS = 512
 _PRINTED_PROBLEMS = 20

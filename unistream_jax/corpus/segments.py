@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, cast
 
 from unistream_jax.audio.files import encode_flac, read_audio, stream_audio
 from unistream_jax.audio.loudness import audible
-from unistream_jax.audio.pieces import excerpts
 from unistream_jax.audio.recording import Recording
-from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.audio.timebase import SAMPLE_RATE, Samples, excerpts
 from unistream_jax.corpus.readers.audio_index import ParquetCell
 from unistream_jax.corpus.readers.given_times import fitted
 from unistream_jax.corpus.readers.parquet import cell_audio

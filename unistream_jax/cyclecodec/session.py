@@ -12,9 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from unistream_jax.audio.loudness import speech_gain, speech_level
 from unistream_jax.audio.mel import HOP
-from unistream_jax.audio.pieces import in_pieces
 from unistream_jax.audio.resample import resample
-from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
+from unistream_jax.audio.timebase import SAMPLE_RATE, Samples, in_pieces
 from unistream_jax.compilation import compilation_cache
 from unistream_jax.cyclecodec.config import ModelConfig
 from unistream_jax.cyclecodec.model import CycleCodec

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from unistream_jax.audio.fast_mel import fast_mel_magnitudes
 from unistream_jax.audio.mel import (
     HOP,
     MEL_BINS,
@@ -17,6 +16,7 @@ from unistream_jax.audio.mel import (
     TOKEN_RATE,
     TOKEN_SAMPLES,
     compress,
+    fast_mel_magnitudes,
     token_count,
 )
 from unistream_jax.data import costs

@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # Models import this module, and run without the record libra
 
 
 # The rows, and the utterances left out by reason.
-type Plan[T] = tuple[list[list[T]], Counter[str]]
+type PackedRows[T] = tuple[list[list[T]], Counter[str]]
 WHOLE_UTTERANCES, BLOCK_UTTERANCES = 32_768, 2048
 COUNTED_BLOCKS, SAMPLED_BLOCKS = 64, 16
 _MARGIN_DEVIATIONS = 5
@@ -103,7 +103,7 @@ class PackedSource[T](abc.ABC):
         self._planned, self._kept_blocks = ReadAhead[int, _Block[T]](), 1
 
     @abc.abstractmethod
-    def _plan(self, labels: dict[int, Label], number: int) -> Plan[T]: ...
+    def _plan(self, labels: dict[int, Label], number: int) -> PackedRows[T]: ...
 
     def _measure(self, rows: list[list[T]]) -> None:  # noqa: B027 (an optional hook)
         """Gets the rows of each block that is counted at the start."""

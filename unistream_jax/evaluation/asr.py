@@ -16,8 +16,9 @@ from unistream_jax.evaluation.result import Clip, Result
 from unistream_jax.evaluation.result_folder import claim_for_split
 from unistream_jax.evaluation.selection import item_of, left_out, transcribed
 from unistream_jax.labels.timing import matches
+from unistream_jax.serving.asr import RecognizedWord
 from unistream_jax.serving.model import AsrModel
-from unistream_jax.serving.pool import RecognizedWord, slots_for
+from unistream_jax.serving.pool import slots_for
 from unistream_jax.text.languages import guess_language
 from unistream_jax.text.spoken_form import spoken_form
 from unistream_jax.text.words import word_key

@@ -9,7 +9,7 @@ import numpy as np
 
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.data.shards import Split
-from unistream_jax.evaluation.panel import Panel, TranscriptScorer
+from unistream_jax.evaluation.models import EvaluationModels, TranscriptScorer
 from unistream_jax.evaluation.result import Clip, Result
 from unistream_jax.evaluation.result_folder import claim_for_split
 from unistream_jax.evaluation.selection import chosen, item_of, left_out
@@ -23,7 +23,7 @@ def evaluate_codec(
     model: ResynthesisModel,
     split: Split,
     scores: Mapping[str, Score],
-    panel: Panel,
+    models: EvaluationModels,
     limit: int | None = None,
     folder: Path | None = None,
 ) -> Result:
@@ -34,13 +34,13 @@ def evaluate_codec(
         split: The data.
         scores: Functions of an original and its resynthesis, by name, such as `signal_scores.stoi`.
             A metric is the mean over the clips that have a score, and `unscored` counts the others.
-        panel: The models that give the error rates and the speaker similarity.
+        models: The models that give the error rates and the speaker similarity.
         limit: The number of utterances to score, if not all of them.
         folder: A folder for finished work, from which the same call resumes.
     """
     indices = chosen(range(len(split)), limit)
     journals = claim_for_split(folder, model, split, {"task": "codec", "utterances": len(indices)})
-    scorer, encoder = panel.asr_model and TranscriptScorer(panel.asr_model), panel.speaker_model
+    scorer, encoder = models.asr_model and TranscriptScorer(models.asr_model), models.speaker_model
     settings = {"task": "codec", "model": model.name, "split": split.name}
     settings |= scorer.settings if scorer else {}
     if encoder:
@@ -68,7 +68,7 @@ def evaluate_codec(
         output, _ = _round_trip(model, samples)
         return [Clip("Resynthesis", output, words), Clip("Original", samples, words)]
 
-    journal = journals("codec", [settings | panel.fingerprints(), [*scores]])
+    journal = journals("codec", [settings | models.fingerprints(), [*scores]])
     items = journal.complete([*map(str, indices)], score)
     more: dict[str, Any] = scorer.count_errors(items) if scorer else {}
     if len(counts := np.sum([item.pop("counts") for item in items], axis=0)):
@@ -77,7 +77,7 @@ def evaluate_codec(
     seconds = split.index["samples"][indices].sum(dtype=int) / SAMPLE_RATE
     more["real_time_factor"] = round(sum(item.pop("busy") for item in items) / seconds, 4)
     unscored = {name: sum(item[name] is None for item in items) for name in scores}
-    more |= {"unscored": unscored, "left_out": left_out(split), "unavailable": panel.unavailable}
+    more |= {"unscored": unscored, "left_out": left_out(split), "unavailable": models.unavailable}
     return Result(settings, items, more, clips)
 
 

@@ -10,7 +10,7 @@ from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.data.shards import Split
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import metrics
-from unistream_jax.evaluation.panel import Panel, TranscriptScorer
+from unistream_jax.evaluation.models import EvaluationModels, TranscriptScorer
 from unistream_jax.evaluation.result import Clip, Result
 from unistream_jax.evaluation.result_folder import claim_for_split
 from unistream_jax.evaluation.selection import choose_targets, chosen, item_of, left_out
@@ -22,7 +22,7 @@ _MAX_ROUNDS = 100
 def evaluate_conversion(
     model: CodecModel,
     split: Split,
-    panel: Panel,
+    models: EvaluationModels,
     rounds: int = 1,
     limit: int | None = None,
     seed: int = 0,
@@ -35,7 +35,7 @@ def evaluate_conversion(
     Args:
         model: The codec.
         split: The data, with at least two speakers.
-        panel: The models that give the error rates and the speaker similarity.
+        models: The models that give the error rates and the speaker similarity.
         rounds: The number of conversions. Each converts the one before again, to the same voice.
         limit: The number of utterances to score, if not all of them.
         seed: The seed that chooses the target voices.
@@ -47,7 +47,7 @@ def evaluate_conversion(
     targets = choose_targets(split, indices, seed)
     scope = {"task": "conversion", "utterances": len(indices), "seed": seed}
     journals = claim_for_split(folder, model, split, scope | {"--rounds": rounds})
-    scorer, encoder = panel.asr_model and TranscriptScorer(panel.asr_model), panel.speaker_model
+    scorer, encoder = models.asr_model and TranscriptScorer(models.asr_model), models.speaker_model
     settings = {"task": "conversion", "model": model.name, "split": split.name, "seed": seed}
     settings |= scorer.settings if scorer else {}
     settings |= {"speaker_judge": encoder.name} if encoder else {}
@@ -88,11 +88,11 @@ def evaluate_conversion(
         ]
 
     keys = [f"{index} {target}" for index, target in zip(indices, targets, strict=True)]
-    items = journals("conversion", [settings | panel.fingerprints(), rounds]).complete(keys, score)
+    items = journals("conversion", [settings | models.fingerprints(), rounds]).complete(keys, score)
     source_rates = scorer.count_errors(items) if scorer else {}
     results = [_summary([x["rounds"][n] for x in items], bool(encoder)) for n in range(rounds)]
     more = results[0] | source_rates | ({"rounds": results} if rounds > 1 else {})
-    gaps = {"left_out": left_out(split), "unavailable": panel.unavailable}
+    gaps = {"left_out": left_out(split), "unavailable": models.unavailable}
     return Result(settings, items, more | gaps, clips)
 
 

@@ -16,7 +16,7 @@ from unistream_jax.data.shards import Split
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import metrics
 from unistream_jax.evaluation.latency import timings
-from unistream_jax.evaluation.panel import ASR_BATCH_SIZE, Panel, fingerprint_of
+from unistream_jax.evaluation.models import ASR_BATCH_SIZE, EvaluationModels, fingerprint_of
 from unistream_jax.evaluation.protocols import Protocol, protocol_named
 from unistream_jax.evaluation.result import Clip, Result
 from unistream_jax.evaluation.result_folder import (
@@ -37,7 +37,7 @@ from unistream_jax.progress import tracked
 from unistream_jax.resume import digest
 from unistream_jax.serving.pool import slots_for
 from unistream_jax.serving.tts import TtsModel
-from unistream_jax.torch_models.choice import Recognizer
+from unistream_jax.torch_models.recognizers import Recognizer
 from unistream_jax.torch_models.speaker_models import SpeakerModel
 from unistream_jax.torch_models.utmos import Utmos
 from unistream_jax.torch_models.whisper import Whisper
@@ -49,7 +49,7 @@ _WORST_SIMILARITY, _WORST_UTMOS = 0.0, 1.0  # What a missing output scores.
 def evaluate_tts(
     model: TtsModel | Path,
     cases: Sequence[Case],
-    panel: Panel,
+    models: EvaluationModels,
     protocol: str = "seed-tts",
     *,
     seed: int = 0,
@@ -65,7 +65,7 @@ def evaluate_tts(
     Args:
         model: A loaded TTS model, or a folder of `<id>.wav` files from another system.
         cases: The texts and voice prompts, as from `cases_of_split` or `cases_of_list`.
-        panel: The models that score the audio.
+        models: The models that score the audio.
         protocol: `seed-tts`, `whisper` or `plain`.
         seed: The seed for sampling.
         folder: A folder for the audio and finished work, from which the same call resumes.
@@ -100,18 +100,18 @@ def evaluate_tts(
     if split:
         settings["split"], more["left_out"] = split.name, left_out(split, needs_text=True)
     settings |= {"protocol": rules.name, "normalizer": rules.normalizer, "seed": seed}
-    if panel.asr_model:
-        settings["judge"] = panel.asr_model.name
-        more |= scorer.add_errors(panel.asr_model, rules)
-    if any(case.voice for case in cases) and panel.speaker_model:
-        settings["speaker_judge"] = panel.speaker_model.name
-        more |= scorer.add_similarity(panel.speaker_model)
-    if panel.quality_model:
-        settings["quality_judge"] = panel.quality_model.name
-        scorer.add_utmos(panel.quality_model)
+    if models.asr_model:
+        settings["judge"] = models.asr_model.name
+        more |= scorer.add_errors(models.asr_model, rules)
+    if any(case.voice for case in cases) and models.speaker_model:
+        settings["speaker_judge"] = models.speaker_model.name
+        more |= scorer.add_similarity(models.speaker_model)
+    if models.quality_model:
+        settings["quality_judge"] = models.quality_model.name
+        scorer.add_utmos(models.quality_model)
     if notes:
         more["cut_off"] = sum(bool(item.get("cut_off")) for item in items)
-    return Result(settings, items, more | speed | {"unavailable": panel.unavailable}, scorer.clips)
+    return Result(settings, items, more | speed | {"unavailable": models.unavailable}, scorer.clips)
 
 
 class _Scorer:

@@ -15,7 +15,7 @@ import numpy as np
 
 from unistream_jax.audio.files import AUDIO_SUFFIXES, read_audio
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
-from unistream_jax.corpus.readers.seed_tts import Line, read_seed_list
+from unistream_jax.corpus.readers.public_corpora import Line, read_seed_list
 from unistream_jax.data.shards import Split
 from unistream_jax.data.utterance import Word, language_tag
 from unistream_jax.errors import UserError
@@ -32,8 +32,8 @@ from unistream_jax.locations import scratch_folder
 from unistream_jax.resume import Journal, digest
 from unistream_jax.serving.arguments import MAX_SECONDS
 from unistream_jax.serving.tts import TtsModel, TtsRequest
-from unistream_jax.text.casing import normal_case
 from unistream_jax.text.languages import guess_language, script_language
+from unistream_jax.text.transcripts import normal_case
 
 Audio = Callable[[], Samples]
 _FOREIGN_LETTERS_IN_ENGLISH = 0.01  # The most, as in "café".

@@ -17,15 +17,15 @@ from unistream_jax.audio.mel import TOKEN_RATE, TOKEN_VALUES, TYPICAL_LOG_MEL, t
 from unistream_jax.data import packed_source
 from unistream_jax.data.index import Indices, by_speaker
 from unistream_jax.data.labels import Label
-from unistream_jax.data.packed_source import PackedSource, Plan, ReadAhead
+from unistream_jax.data.packed_source import PackedRows, PackedSource, ReadAhead
 from unistream_jax.data.packing import NO_TARGET, plan_rows, scattered
 from unistream_jax.data.share import Share
 from unistream_jax.errors import NO_TRANSCRIPT, Rejected, UserError
 from unistream_jax.locations import is_remote
 from unistream_jax.losses.work import Work
 from unistream_jax.schema import require_positive, require_range
-from unistream_jax.text.casing import normal_case
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.text.transcripts import normal_case
 from unistream_jax.text.words import UNSPACED, spaced
 
 if TYPE_CHECKING:  # Models import this module, and run without the record libraries.
@@ -327,7 +327,7 @@ class TrackSource(PackedSource[_Entry]):
         self._stored = TokenSplit(split)
         super().__init__(split, seed)
 
-    def _plan(self, labels: dict[int, Label], number: int) -> Plan[_Entry]:
+    def _plan(self, labels: dict[int, Label], number: int) -> PackedRows[_Entry]:
         usable, rejections = [], Counter[str]()
         near = by_speaker(self.split.index, np.array([*labels])) if self.in_blocks else {}
         for index, label in labels.items():

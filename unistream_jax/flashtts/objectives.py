@@ -17,9 +17,8 @@ from unistream_jax.flashtts.semantic_tokenizer import SemanticTokenizer
 from unistream_jax.flashtts.token_to_mel import Conditions, TokenToMel
 from unistream_jax.layers.conv_stack import ConvStack, by_token
 from unistream_jax.losses import mean_flow
-from unistream_jax.losses.codec import code_perplexity, speaker_contrast
+from unistream_jax.losses.codec import absolute_error, code_perplexity, ctc_loss, speaker_contrast
 from unistream_jax.losses.objective import Forward, Objective
-from unistream_jax.losses.speech_tokenizer import absolute_error, ctc_loss
 from unistream_jax.losses.term import Term, masked_term
 from unistream_jax.losses.tokens import asr_cross_entropy, asr_distillation, token_errors
 

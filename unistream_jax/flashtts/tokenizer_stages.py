@@ -11,8 +11,7 @@ from jaxtyping import Float, Int
 
 from unistream_jax.audio.mel import BATCH_MELS, HOP, MELS_PER_TOKEN, compress, token_bucket
 from unistream_jax.batching import in_buckets
-from unistream_jax.corpus.encoding import Encoding, View
-from unistream_jax.corpus.parts import run_parts
+from unistream_jax.corpus.parts import Encoding, View, run_parts
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.ctc_batches import CtcBatch, CtcSampler, centred_clip, magnitude_columns
 from unistream_jax.data.rejections import Sample

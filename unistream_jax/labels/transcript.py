@@ -5,10 +5,9 @@ import unicodedata
 from collections.abc import Collection, Sequence
 
 from unistream_jax.data.utterance import Word
-from unistream_jax.text.casing import normal_case
 from unistream_jax.text.languages import guess_language
-from unistream_jax.text.non_speech import without_tags
 from unistream_jax.text.spoken_form import spoken_form, spoken_phrases
+from unistream_jax.text.transcripts import normal_case, without_tags
 from unistream_jax.text.words import split_words, word_key, written_words
 
 _Marked = tuple[Word, bool]  # With whether its times are guessed.

@@ -47,5 +47,5 @@ class Head(Network):
 
     @nn.nowrap
     def init_params(self, key: PRNGKeyArray) -> PyTree:
-        """Returns fresh weights. Override this if the head takes other inputs than hidden states."""
+        """Returns fresh weights. Override this for other inputs than hidden states."""
         return self.init(key, jnp.zeros((1, 1, self.width))).get("params", {})

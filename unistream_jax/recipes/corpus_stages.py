@@ -12,15 +12,13 @@ import jax
 import numpy as np
 
 from unistream_jax.audio.files import encode_flac
-from unistream_jax.corpus.encoding import Encoding
 from unistream_jax.corpus.label import Labelling, label
-from unistream_jax.corpus.parts import Workers, run_parts
+from unistream_jax.corpus.parts import Encoding, Workers, run_parts
 from unistream_jax.corpus.prepare import prepare
 from unistream_jax.corpus.readers.formats import reader
-from unistream_jax.corpus.readers.piper import synthesize_corpus
 from unistream_jax.corpus.readers.splits import chance
-from unistream_jax.corpus.readers.tones import hum_corpus
 from unistream_jax.corpus.sources import source_fingerprint
+from unistream_jax.corpus.synthetic import hum_corpus, synthesize_corpus
 from unistream_jax.data import shards
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.ctc_batches import CtcBatch, CtcSampler, require_ctc_length

@@ -9,9 +9,9 @@ from unistream_jax.weights.model_folder import FORMAT, ModelFolder
 
 @dataclass(frozen=True, kw_only=True)
 class ExportStage(Stage):
-    """Publishes the stage `model`'s networks, with those of the stages in `parts`, such as a vocoder.
+    """Publishes the stage `model`'s networks, with those of the stages in `parts` added.
 
-    Each system has a subclass, which names the folder after it.
+    Such a part may be a vocoder. Each system has a subclass, which names the folder after it.
     """
 
     name: str = "export"

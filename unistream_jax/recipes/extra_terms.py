@@ -137,6 +137,6 @@ def extended_objective(base: Any, terms: Mapping[str, Loss], heads: Mapping[str,
     if isinstance(base, Gan):
         methods = {"generator_terms": generator_terms, "forward": generator_forward}
     parent = type(base) if isinstance(base, Gan | Objective) else Objective
-    extended = object.__new__(type(parent.__name__, (parent,), methods))
+    extended: Any = object.__new__(type(parent.__name__, (parent,), methods))
     vars(extended).update(getattr(base, "__dict__", {}))
     return extended

@@ -12,7 +12,7 @@ from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import Run, Stage
 from unistream_jax.recipes.fingerprints import MODEL_FILES, path_fingerprints
 from unistream_jax.text.tokenizer import TextTokenizer
-from unistream_jax.weights.foreign_config import read_config
+from unistream_jax.weights.converter import read_config
 from unistream_jax.weights.importing import fetch, open_checkpoint, text_tokenizer
 from unistream_jax.weights.integrity import check_values
 from unistream_jax.weights.model_folder import FORMAT, ModelFolder

@@ -24,10 +24,9 @@ from unistream_jax.recipes.stage_folder import has_output, is_damaged, read_reco
 from unistream_jax.recipes.stage_inputs import Freshness
 from unistream_jax.recipes.stage_settings import check_unchanged, is_lengthened
 from unistream_jax.threads import environment
-from unistream_jax.torch_models.device import release_pytorch_memory
+from unistream_jax.torch_models.loading import release_pytorch_memory
 from unistream_jax.train import hosts
-from unistream_jax.train.allocator import release_free_memory
-from unistream_jax.train.preemption import on_sigterm
+from unistream_jax.train.process import on_sigterm, release_free_memory
 from unistream_jax.weights.model_folder import ModelFolder
 from unistream_jax.work_lock import locked
 

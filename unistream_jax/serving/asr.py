@@ -1,6 +1,7 @@
 """The base of an ASR session: it takes audio in any form and queues it at 24 kHz."""
 
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,26 @@ from unistream_jax.serving.arguments import (
     has_channels_first,
     samples_and_rate,
 )
-from unistream_jax.serving.pool import Pool, RecognizedWord, Session
+from unistream_jax.serving.pool import Pool, Session
+
+
+@dataclass(frozen=True)
+class RecognizedWord:
+    """A word of a transcript. Its timestamps are in seconds from the start of the stream.
+
+    Attributes:
+        text: The word.
+        start: An estimate of its start.
+        end: An estimate of its end, which the model places only within a block of frames.
+        emitted: Exactly how much audio the model had read when it decoded the word.
+        confidence: The product of its tokens' probabilities.
+    """
+
+    text: str
+    start: float
+    end: float
+    emitted: float
+    confidence: float
 
 
 class BaseAsrSession(Session[RecognizedWord]):

@@ -19,8 +19,8 @@ from unistream_jax.layers.network import HEAD_PREFIX
 from unistream_jax.locations import locate
 from unistream_jax.registry import SYSTEMS
 from unistream_jax.serving.arguments import Audio, Voice
-from unistream_jax.serving.asr import BaseAsrSession
-from unistream_jax.serving.pool import RecognizedWord, StreamResult
+from unistream_jax.serving.asr import BaseAsrSession, RecognizedWord
+from unistream_jax.serving.pool import StreamResult
 from unistream_jax.weights.code_file import Encoded
 from unistream_jax.weights.model_folder import ModelFolder, loaded_fingerprint
 

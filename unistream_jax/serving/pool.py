@@ -318,22 +318,3 @@ def _supply(session: Any, pieces: Iterator[tuple[Any, ...]], result: StreamResul
     except UserError as error:
         result.error = error
         session.cancel()
-
-
-@dataclass(frozen=True)
-class RecognizedWord:
-    """A word of a transcript. Its timestamps are in seconds from the start of the stream.
-
-    Attributes:
-        text: The word.
-        start: An estimate of its start.
-        end: An estimate of its end, which the model places only within a block of frames.
-        emitted: Exactly how much audio the model had read when it decoded the word.
-        confidence: The product of its tokens' probabilities.
-    """
-
-    text: str
-    start: float
-    end: float
-    emitted: float
-    confidence: float

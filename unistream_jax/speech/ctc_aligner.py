@@ -17,8 +17,8 @@ from unistream_jax.data.ctc_batches import CTC_CLASSES, CtcBatch
 from unistream_jax.data.speaker_crops import clip_frames
 from unistream_jax.labels.forced_alignment import Alphabet
 from unistream_jax.layers.conv_stack import ConvStack, LogMel, by_token
+from unistream_jax.losses.codec import ctc_loss
 from unistream_jax.losses.objective import Forward, Objective
-from unistream_jax.losses.speech_tokenizer import ctc_loss
 from unistream_jax.losses.term import Term
 from unistream_jax.registry import register_part
 from unistream_jax.schema import require_positive

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unistream_jax.errors import UnspokenWarning, UserError
 from unistream_jax.text import english, verbalizers
 from unistream_jax.text.languages import base_language, script_language
-from unistream_jax.text.non_speech import KNOWN_TAG
+from unistream_jax.text.transcripts import KNOWN_TAG
 from unistream_jax.text.words import UNSPACED, WordSplitter, split_words, written_words
 
 MOST_HELD_WORDS = 8

@@ -17,7 +17,7 @@ from unistream_jax.audio.resample import resample
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.errors import UserError, first_line, import_extra
 from unistream_jax.hub_client import hub_client
-from unistream_jax.torch_models.device import (
+from unistream_jax.torch_models.loading import (
     RATE,
     architectures,
     model_input,

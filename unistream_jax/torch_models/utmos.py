@@ -2,7 +2,7 @@
 
 from unistream_jax.audio.timebase import Samples
 from unistream_jax.errors import UserError, first_line, import_extra
-from unistream_jax.torch_models.device import model_input, on_best_device
+from unistream_jax.torch_models.loading import model_input, on_best_device
 
 
 class Utmos:

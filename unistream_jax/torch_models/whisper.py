@@ -14,8 +14,8 @@ from unistream_jax.audio.resample import resample
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.batching import in_groups
 from unistream_jax.errors import UserError, import_extra
-from unistream_jax.labels.attention_alignment import Attention
-from unistream_jax.torch_models.device import RATE, pretrained
+from unistream_jax.labels.forced_alignment import Attention
+from unistream_jax.torch_models.loading import RATE, pretrained
 
 _WINDOW_SECONDS = 30
 _BATCH_SIZE, _MAX_TOKENS = 8, 444

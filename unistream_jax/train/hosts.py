@@ -10,6 +10,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 from typing import Any
 
 import jax
@@ -37,13 +38,13 @@ _leaving = threading.Event()  # Once it is set, no thread waits for the other ho
 _JOIN_SECONDS = 1800  # A new machine may have to start, and then pull the image.
 _SILENT_PEER_SECONDS = 60
 _GRACE_SECONDS, _ROLL_CALL_SECONDS = 5, 15
-_FAILURE = "unistream/failure"
+_FAILURE, _PREEMPTION_NOTICE = "unistream/failure", "RECEIVED_PREEMPTION_NOTICE"
 # The codes with which NCCL, Gloo and TPUs report a collective that the network broke.
 _COLLECTIVE_STATUSES = ("INTERNAL", "UNKNOWN", "CANCELLED")
 
 
 def _client() -> Any:
-    """Returns jAX's connection to the job's key-value store."""
+    """Returns JAX's connection to the job's key-value store."""
     if global_state.client is None:
         raise UserError(
             f"this process is one of {jax.process_count()} hosts that have not been joined; "
@@ -129,6 +130,20 @@ def _poll(key: str, milliseconds: int) -> str | None:
         if status_code(error) != "DEADLINE_EXCEEDED":
             raise
     return None
+
+
+def reached_stop(asked: bool) -> bool:
+    """Whether to stop after this step: the same on all hosts, once any of them was asked to.
+
+    Every host calls this at every step. JAX's preemption service agrees on the step. Its SIGTERM
+    handler would keep a job from stopping outside a training loop, so the notice is posted here.
+    """
+    if jax.process_count() == 1:
+        return asked
+    if asked:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # It may have been posted already.
+            _client().key_value_set(_PREEMPTION_NOTICE, datetime.now(UTC).isoformat())
+    return multihost_utils.reached_preemption_sync_point(next(_counters["steps"]))
 
 
 def on_all_hosts(condition: bool) -> bool:

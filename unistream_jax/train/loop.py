@@ -1,25 +1,23 @@
 """The host's training loop."""
 
 import contextlib
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from unistream_jax.errors import Preempted, TransientError, UserError, first_line
 from unistream_jax.faults import is_transient
 from unistream_jax.progress import progress_bar, say
 from unistream_jax.train import hosts
-from unistream_jax.train.allocator import release_free_memory
 from unistream_jax.train.checkpoint_folder import since
 from unistream_jax.train.checkpoints import Checkpoints, restore_newest
 from unistream_jax.train.feed import Feed
-from unistream_jax.train.preemption import on_sigterm
+from unistream_jax.train.process import on_sigterm, release_free_memory
 from unistream_jax.train.profiler import Profiler, Throughput
 from unistream_jax.train.state import TrainState
 from unistream_jax.train.step import learning_rate_schedule
@@ -37,9 +35,9 @@ def train(trainer: Trainer, feed: Feed, folder: Path) -> TrainState:
     state = restore_newest(saved, trainer.abstract_state) or trainer.init_state()
     if resumed := int(state.step):
         say(f"{folder.name}: resuming after step {resumed}")
-    stop, checkpoints = _StopVote(trainer.mesh), Checkpoints(saved, resumed)
+    stop, checkpoints = threading.Event(), Checkpoints(saved, resumed)
     try:
-        with on_sigterm(stop.ask), checkpoints:
+        with on_sigterm(stop.set), checkpoints:
             state = _Loop(trainer, feed, folder, stop, checkpoints).run(state)
     except OSError as error:
         if is_transient(error):
@@ -50,40 +48,9 @@ def train(trainer: Trainer, feed: Feed, folder: Path) -> TrainState:
         ) from None
     finally:
         trainer.unload_constants()
-    if int(state.step) < trainer.config.last_step or not hosts.on_all_hosts(not stop.asked):
+    if int(state.step) < trainer.config.last_step or not hosts.on_all_hosts(not stop.is_set()):
         raise Preempted(f"{folder.name}: saved step {int(state.step)}")
     return state
-
-
-class _StopVote:
-    """Lets all hosts stop after the same step, when any one of them was asked to.
-
-    JAX's `reached_preemption_sync_point` ignores a single host. It also needs JAX's own SIGTERM
-    handler, under which a job could not stop at once outside a training loop.
-    """
-
-    def __init__(self, mesh: Mesh) -> None:
-        self.asked = False
-        self._ballots = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        self._any = jax.jit(jnp.any, out_shardings=NamedSharding(mesh, PartitionSpec()))
-
-    def ask(self) -> None:
-        self.asked = True
-
-    def cast(self) -> jax.Array | None:
-        """Starts the vote. Call it before a step is dispatched, so that it is counted first."""
-        if jax.process_count() == 1:
-            return None
-        own = np.full(len(self._ballots.addressable_devices), self.asked)
-        return self._any(jax.make_array_from_process_local_data(self._ballots, own))
-
-    def carried(self, vote: jax.Array | None, step_before: PyTree) -> bool:
-        """Returns the result. Call it after the step is dispatched, to keep the devices busy.
-
-        Without the wait, the host would run many steps ahead, and a stop would come too late.
-        """
-        jax.block_until_ready(step_before)
-        return self.asked if vote is None else bool(vote)
 
 
 @dataclass(frozen=True)
@@ -91,7 +58,7 @@ class _Loop:
     trainer: Trainer
     feed: Feed
     folder: Path
-    stop: _StopVote
+    stop: threading.Event
     checkpoints: Checkpoints
 
     def run(self, state: TrainState) -> TrainState:
@@ -111,10 +78,11 @@ class _Loop:
             throughput, note = Throughput(trainer.mesh.size), "compiling"
             for step, batch in enumerate(throughput.timed(batches), start=resumed + 1):
                 show(step - 1, note)
-                vote = self.stop.cast()
                 with profiler.step(step, state):
                     state, metrics = trainer.step(state, batch)
-                stops = self.stop.carried(vote, recent[-1:])
+                # Without this wait the host would run many steps ahead, and stop too late.
+                jax.block_until_ready(recent[-1:])
+                stops = hosts.reached_stop(self.stop.is_set())
                 recent.append(metrics)
                 last = step == config.last_step
                 validates = last or step % config.validate_every == 0

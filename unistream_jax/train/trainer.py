@@ -18,7 +18,6 @@ from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.layers.sharding import keeping_gathered
 from unistream_jax.losses.adversarial import Gan
 from unistream_jax.losses.term import Term
-from unistream_jax.train.allocator import release_free_memory
 from unistream_jax.train.chips import chip_of, compiler_options
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.train.mesh import (
@@ -32,6 +31,7 @@ from unistream_jax.train.mesh import (
     row_share,
     tree_shardings,
 )
+from unistream_jax.train.process import release_free_memory
 from unistream_jax.train.state import Learner, TrainState, initial_state
 from unistream_jax.train.step import make_optimizer, train_step, weighted_loss
 

@@ -24,8 +24,8 @@ from unistream_jax.compilation import compilation_cache
 from unistream_jax.layers.attention import KVCache, reserve
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
 from unistream_jax.layers.transformer import empty_cache
-from unistream_jax.serving.asr import BaseAsrSession
-from unistream_jax.serving.pool import Pool, RecognizedWord
+from unistream_jax.serving.asr import BaseAsrSession, RecognizedWord
+from unistream_jax.serving.pool import Pool
 from unistream_jax.serving.slots import where_active, with_cache_row, with_slot
 from unistream_jax.speech.tokenizer import SpeechTokenizer
 from unistream_jax.text.tokenizer import TextTokenizer

@@ -24,12 +24,12 @@ from unistream_jax.check import (
     relative_error,
     streaming_tts_error,
 )
-from unistream_jax.cluster.plan_memory import estimate_memory
 from unistream_jax.layers.transformer import TransformerConfig
 from unistream_jax.speech.spectral import SpectralConfig
 from unistream_jax.speech.vibevoice import VibeVoiceConfig
 from unistream_jax.train.chips import peak_flops
 from unistream_jax.train.config import Parallelism, Training
+from unistream_jax.train.costs import estimate_memory
 from unistream_jax.train.lora import Lora
 from unistream_jax.train.trainer import Trainer
 from unistream_jax.unistream.config import ModelConfig

@@ -11,7 +11,7 @@ from unistream_jax.speech.vibevoice import VibeVoiceConfig, WaveformNetwork
 from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.layouts import AsrLayout, SpecialTokens, StockLayout, TtsLayout
 from unistream_jax.unistream.model import HeadConfig, Sampling, UniStreamConfig
-from unistream_jax.weights.foreign_config import (
+from unistream_jax.weights.converter import (
     TRANSFORMER_NAMES,
     Arrangement,
     ConfigReader,

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from unistream_jax.audio.timebase import FRAME_RATE, frames_until
 from unistream_jax.data.index import SpeakerIndex
 from unistream_jax.data.labels import Label
-from unistream_jax.data.packed_source import CHUNK_STEPS, PackedSource, Plan, dealt_rows
+from unistream_jax.data.packed_source import CHUNK_STEPS, PackedRows, PackedSource, dealt_rows
 from unistream_jax.data.packing import plan_rows
 from unistream_jax.data.rejections import DataRequirement, Sample
 from unistream_jax.data.shards import DataSet, Split
@@ -25,8 +25,8 @@ from unistream_jax.errors import NO_TIMESTAMPS, NO_TRANSCRIPT, Rejected, UserErr
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import Run
 from unistream_jax.speech.tokenizer import ACOUSTIC_DIM, SEMANTIC_DIM
-from unistream_jax.text.casing import normal_case
 from unistream_jax.text.tokenizer import TextTokenizer
+from unistream_jax.text.transcripts import normal_case
 from unistream_jax.train.feed import Feed, readers_for
 from unistream_jax.unistream.batches import (
     AsrTask,
@@ -155,7 +155,7 @@ class RowSource(PackedSource[_Entry]):
     def _passes(self) -> int:
         return max(1, math.ceil(self._min_draws / self.utterances))
 
-    def _plan(self, labels: dict[int, Label], number: int) -> Plan[_Entry]:
+    def _plan(self, labels: dict[int, Label], number: int) -> PackedRows[_Entry]:
         rng = np.random.default_rng([self._seed, self._first_id, number])
         by_speaker: dict[str, list[int]] = defaultdict(list)
         for index, label in labels.items():

@@ -22,7 +22,7 @@ from unistream_jax.evaluation.selection import choose_prompts, chosen
 from unistream_jax.layers.execution import cast_for_inference, compute_dtype, on_device
 from unistream_jax.progress import tracked
 from unistream_jax.speech.batch_encoder import BatchEncoder
-from unistream_jax.text.casing import normal_case
+from unistream_jax.text.transcripts import normal_case
 from unistream_jax.unistream.batches import Example, Rows, RowShape, pack_row, stack_rows
 from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.layouts import (

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unistream_jax.audio.timebase import Samples
-from unistream_jax.corpus.readers.piper import VOICES
+from unistream_jax.corpus.synthetic import VOICES
 from unistream_jax.data.shards import DataSet
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation.asr import evaluate_asr
-from unistream_jax.evaluation.panel import Panel, SelfRecognizer
+from unistream_jax.evaluation.models import EvaluationModels, SelfRecognizer
 from unistream_jax.evaluation.report import sections, training_curves
 from unistream_jax.evaluation.result import REPORT, Result
 from unistream_jax.evaluation.result_folder import is_own_audio, write_own_audio
@@ -86,8 +86,8 @@ def write_report(run: Run) -> QuickstartReport:
         audio = model.synthesize(label.text, voices.get(label.speaker))
         samples[store(f"samples/{number}-{label.speaker}.wav", audio)] = label.text
     asr = evaluate_asr(model, data["test-words"])
-    panel = Panel(SelfRecognizer(model), "none", "none")
-    tts = evaluate_tts(model, cases_of_split(sentences), panel, "plain")
+    models = EvaluationModels(SelfRecognizer(model), "none", "none")
+    tts = evaluate_tts(model, cases_of_split(sentences), models, "plain")
     stages = [stage.name for stage in run.experiment.training_stages]
     report = _free(run.workdir / REPORT, lambda path: is_page(path, _TITLE))
     body = [tag("h2", "Training"), training_curves(run.workdir, stages)]

@@ -25,7 +25,7 @@ from unistream_jax.recipes import export_stage
 from unistream_jax.recipes.experiment import Run
 from unistream_jax.recipes.model_stage import Finish, LearningStage, ModelStage
 from unistream_jax.schema import require_positive, require_range
-from unistream_jax.text.casing import normal_case
+from unistream_jax.text.transcripts import normal_case
 from unistream_jax.text.words import MAX_WORD_CHARACTERS
 from unistream_jax.train import hosts
 from unistream_jax.train.feed import Feed

@@ -26,8 +26,8 @@ from unistream_jax.data.index import Indices
 from unistream_jax.data.shards import Split
 from unistream_jax.data.utterance import Word
 from unistream_jax.layers.causal_conv import ConvBlock, apply_streaming
+from unistream_jax.losses.codec import absolute_error, ctc_loss, latent_kl
 from unistream_jax.losses.objective import Forward, Objective
-from unistream_jax.losses.speech_tokenizer import absolute_error, ctc_loss, latent_kl
 from unistream_jax.losses.term import Term
 from unistream_jax.losses.tokens import asr_cross_entropy, token_errors
 from unistream_jax.losses.work import Work

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from unistream_jax.audio.loudness import normalize_loudness
 from unistream_jax.audio.mel import HOP, MEL_BINS, MELS_PER_FRAME
 from unistream_jax.audio.timebase import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, Samples
-from unistream_jax.corpus.encoding import View
+from unistream_jax.corpus.parts import View
 from unistream_jax.data import costs, shards
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.rejections import Sample

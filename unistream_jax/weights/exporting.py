@@ -7,7 +7,7 @@ from pathlib import Path
 from flax.traverse_util import flatten_dict
 
 from unistream_jax.folders import new_folder
-from unistream_jax.weights.foreign_config import export_converter
+from unistream_jax.weights.converter import export_converter
 from unistream_jax.weights.model_folder import ModelFolder
 from unistream_jax.weights.tensor_files import LazyTensor, write_tensors
 

@@ -13,7 +13,7 @@ from unistream_jax.folders import read_json
 from unistream_jax.hub_client import hub_client
 from unistream_jax.locations import is_remote, local_copy, locate
 from unistream_jax.text.tokenizer import TextTokenizer
-from unistream_jax.weights.foreign_config import ConfigReader, Converter, import_converter, renamed
+from unistream_jax.weights.converter import ConfigReader, Converter, import_converter, renamed
 from unistream_jax.weights.model_folder import ModelFolder
 from unistream_jax.weights.tensor_files import check_shapes, open_tensors
 

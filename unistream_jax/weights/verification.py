@@ -12,8 +12,8 @@ from jaxtyping import PyTree
 from unistream_jax.layers.language_model import LanguageModel
 from unistream_jax.registry import system_module
 from unistream_jax.torch_models.reference import Reference
+from unistream_jax.weights.converter import Converter
 from unistream_jax.weights.exporting import export_to_transformers
-from unistream_jax.weights.foreign_config import Converter
 from unistream_jax.weights.importing import fetch
 from unistream_jax.weights.model_folder import ModelFolder
 

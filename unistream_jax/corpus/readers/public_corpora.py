@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from unistream_jax import schema
 from unistream_jax.audio.files import AUDIO_SUFFIXES
@@ -15,7 +15,7 @@ from unistream_jax.corpus.readers.audio_index import (
     list_files,
     listing,
 )
-from unistream_jax.corpus.readers.delimited import find_layout, table_rows
+from unistream_jax.corpus.readers.delimited import cells, find_layout, table_rows
 from unistream_jax.corpus.readers.disk_table import DiskTable
 from unistream_jax.corpus.readers.folder import with_transcripts
 from unistream_jax.corpus.readers.given_times import span
@@ -208,3 +208,38 @@ def _gigaspeech_manifest(manifest: Path, subset: str) -> Items:
         return each(((f"{manifest}: {audio.aid}, segment {n}", s) for n, s in numbered), utterance)
 
     return each(json_items(manifest, "audios.item"), recording)
+
+
+class Line(NamedTuple):
+    id: str
+    text: str
+    prompt: Path | None
+    recording: Path | None
+
+
+def read_seed_list(path: Path) -> list[Line]:
+    """A bad line is an error, since a benchmark without it would be another benchmark."""
+    lines: dict[str, Line] = {}
+
+    def parse(line: str) -> Iterator[Line]:
+        match cells(line, "|"):
+            case [name, text]:
+                files: list[str] = []
+            case [name, text, prompt]:
+                files = [prompt]
+            case [name, _, prompt, text, *recording] if len(recording) < 2:
+                files = [prompt, *recording]
+            case _:
+                raise UserError("expected 'id|prompt text|prompt audio|text'")
+        if (name := name.removesuffix(".wav")) in lines or not name:
+            raise UserError(f"the id '{name}' is empty, or listed more than once")
+        paths = [find_audio(file, path, False) if file else None for file in (*files, "", "")]
+        yield Line(name, text, paths[0], paths[1])
+
+    for item in each(numbered_lines(path), parse):
+        if isinstance(item, Problem):
+            raise UserError(item.message)
+        lines[item.id] = item
+    if not lines:
+        raise UserError(f"{path}: lists nothing")
+    return list(lines.values())

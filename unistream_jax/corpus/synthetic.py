@@ -1,27 +1,117 @@
-"""Synthesizes a corpus with Piper's voices, with exact word timestamps."""
+"""Synthesizes corpora with exact timestamps: hummed toy words, and sentences read by Piper."""
 
 import itertools
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from unistream_jax.audio.resample import resample
-from unistream_jax.corpus.readers import sentences
+from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.data.utterance import Utterance, Word
 from unistream_jax.errors import UserError, first_line, import_extra
 from unistream_jax.folders import read_json
 from unistream_jax.hub_client import hub_client
 from unistream_jax.threads import job_count
 
+RESONANCES = {"do": 500.0, "re": 1100.0, "mi": 2000.0, "fa": 3400.0}
+PITCHES = {"low": 110.0, "high": 220.0}
+_BUZZ_HARMONICS = slice(20, 45)  # A band that moves with the pitch makes the voices unmistakable.
+
+
+def resonances(language: str) -> dict[str, float]:
+    """The toy language "down" hums the same words from the top of the scale down."""
+    pitches = [*RESONANCES.values()][:: -1 if language == "down" else 1]
+    return dict(zip(RESONANCES, pitches, strict=True))
+
+
+def _hum(pitch: float, resonance: float, seconds: float) -> Samples:
+    time = np.arange(round(seconds * SAMPLE_RATE)) / SAMPLE_RATE
+    harmonics = pitch * np.arange(1, 50)
+    levels = np.exp(-0.5 * ((harmonics - resonance) / 200) ** 2)
+    levels[0] += 0.5
+    levels[_BUZZ_HARMONICS] += 0.05
+    wave = levels @ np.sin(2 * np.pi * harmonics[:, None] * time + harmonics[:, None] ** 2)
+    fade = np.minimum(1, np.minimum(time, time[::-1]) / 0.02)
+    return (0.3 * wave * fade / np.abs(wave).max()).astype(np.float32)
+
+
+def hum_words(
+    identifier: str, text: Sequence[str], speaker: str, rng: np.random.Generator, language: str = ""
+) -> Utterance:
+    pieces, words, clock = [], [], 0.0
+    for word in text:
+        pause = np.zeros(round(rng.uniform(0.06, 0.14) * SAMPLE_RATE), np.float32)
+        hum = _hum(PITCHES[speaker], resonances(language)[word], rng.uniform(0.3, 0.4))
+        start = clock + len(pause) / SAMPLE_RATE
+        clock = start + len(hum) / SAMPLE_RATE
+        pieces += [pause, hum]
+        words.append(Word(word, start, clock))
+    samples = np.concatenate([*pieces, np.zeros(SAMPLE_RATE // 10, np.float32)])
+    return Utterance(identifier, samples, speaker, " ".join(text), tuple(words), language=language)
+
+
+def hum_corpus(count: int, seed: int, languages: Sequence[str] = ("",)) -> Iterator[Utterance]:
+    rng = np.random.default_rng(seed)
+    for index in range(count):
+        text = [str(word) for word in rng.choice(list(RESONANCES), rng.integers(1, 7))]
+        turn, speaker = divmod(index, len(PITCHES))
+        language = languages[turn % len(languages)]
+        yield hum_words(f"hum-{index:04}", text, list(PITCHES)[speaker], rng, language)
+
+
+DETERMINERS = ["the", "my", "your", "every"]
+ADJECTIVES = ["little", "happy", "old", "green", "yellow", "quiet"]
+ACTORS = ["dog", "cat", "bird", "horse", "teacher", "doctor", "sister", "friend"]
+ACTIONS = ["sleeps", "sings", "walks", "waits"]
+VERBS = ["sees", "likes", "finds", "wants"]
+PLACES = ["house", "garden", "river", "window", "table", "door"]
+PREPOSITIONS = ["near", "under", "behind"]
+TIMES = ["today", "again", "now"]
+DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+VOCABULARY = sorted(
+    DETERMINERS + ADJECTIVES + ACTORS + ACTIONS + VERBS + PLACES + PREPOSITIONS + TIMES + DIGITS
+)
+
+
+def natural_sentence(rng: random.Random) -> str:
+    def maybe(words: list[str], chance: float) -> list[str]:
+        return [rng.choice(words)] if rng.random() < chance else []
+
+    def phrase(nouns: list[str]) -> list[str]:
+        return [rng.choice(DETERMINERS), *maybe(ADJECTIVES, 0.5), rng.choice(nouns)]
+
+    if rng.random() < 0.5:
+        predicate = [rng.choice(VERBS), *phrase(ACTORS + PLACES)]
+    else:
+        predicate = [rng.choice(ACTIONS), rng.choice(PREPOSITIONS), *phrase(PLACES)]
+    return " ".join([*phrase(ACTORS), *predicate, *maybe(TIMES, 0.3)])
+
+
+def digit_string(rng: random.Random) -> str:
+    return " ".join(rng.choices(DIGITS, k=rng.randint(1, 9)))
+
+
+def random_words(rng: random.Random) -> str:
+    """Returns words in random order, so that ASR cannot guess them."""
+    return " ".join(rng.choices(VOCABULARY, k=rng.randint(1, 12)))
+
+
+def training_text(rng: random.Random) -> str:
+    kinds: list[Callable[[random.Random], str]] = [natural_sentence, digit_string, random_words]
+    return rng.choices(kinds, weights=[0.35, 0.1, 0.55])[0](rng)
+
+
 VOICES = ("ljspeech", "john")
 _REPOSITORY = "rhasspy/piper-voices"
 _HELD_OUT_TEXTS = {
-    "validation": sentences.training_text,
-    "test-words": sentences.random_words,
-    "test-sentences": sentences.natural_sentence,
+    "validation": training_text,
+    "test-words": random_words,
+    "test-sentences": natural_sentence,
 }
 _MIN_HELD_OUT_WORDS = 4  # Shorter texts are too few to stay unseen.
 
@@ -92,7 +182,7 @@ def _script(
 ) -> Iterator[tuple[PiperSpeaker, tuple[str, str, str]]]:
     """Yields each speaker with the (id, text, split) to synthesize."""
     reserved: set[str] = set()
-    for split, make_text in [*_HELD_OUT_TEXTS.items(), ("train", sentences.training_text)]:
+    for split, make_text in [*_HELD_OUT_TEXTS.items(), ("train", training_text)]:
         rng = random.Random(f"{seed} {split}")
         is_held_out, made = split != "train", 0
         while made < (held_out if is_held_out else train):

@@ -1,6 +1,7 @@
-"""A wav2vec2 character CTC model, for forced alignment and for ASR."""
+"""Opens a pretrained ASR model by name, and runs those of the wav2vec2 family."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Float
@@ -8,9 +9,10 @@ from jaxtyping import Float
 from unistream_jax.audio.resample import resample
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.batching import in_buckets
-from unistream_jax.errors import import_extra
+from unistream_jax.errors import UserError, import_extra
 from unistream_jax.labels.forced_alignment import Alphabet
-from unistream_jax.torch_models.device import RATE, pretrained
+from unistream_jax.torch_models.loading import RATE, architectures, pretrained
+from unistream_jax.torch_models.whisper import Whisper
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 _HOP, _RECEPTIVE_FIELD = 320, 400
@@ -62,3 +64,21 @@ def _windows(samples: Samples) -> list[tuple[Samples, slice]]:
         piece = audio[(first - left) * _HOP : (first + _WINDOW_FRAMES + _CONTEXT_FRAMES) * _HOP]
         windows.append((piece, slice(left, left + min(_WINDOW_FRAMES, frames - first))))
     return windows
+
+
+class Recognizer(Protocol):
+    """An ASR model that transcribes whole clips. A language may be empty."""
+
+    name: str
+
+    def transcribe(self, clips: Sequence[Samples], languages: Sequence[str]) -> list[str]: ...
+
+
+def open_recognizer(name: str) -> Whisper | Wav2Vec2:
+    """Loads an ASR model by hub id or folder."""
+    kinds = architectures(name)
+    if "WhisperForConditionalGeneration" in kinds:
+        return Whisper(name)
+    if "Wav2Vec2ForCTC" in kinds:
+        return Wav2Vec2(name)
+    raise UserError(f"{name}: is neither Whisper nor a wav2vec2 CTC model")

@@ -1,12 +1,16 @@
-"""Settings of the whole process. They cannot be undone, so only commands make them."""
+"""Settings of the whole process: memory, logging and SIGTERM."""
 
+import contextlib
 import ctypes
 import functools
 import logging
 import os
 import platform
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -77,3 +81,15 @@ def _quiet_failed_requests() -> None:
     logging.getLogger("absl").addFilter(
         lambda record: record.levelno < logging.ERROR or "orbax" not in record.pathname
     )
+
+
+@contextlib.contextmanager
+def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # Python allows no handler.
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)

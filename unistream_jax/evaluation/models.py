@@ -1,21 +1,25 @@
 """The models that score an evaluation's audio: an ASR model, a speaker model and a MOS model."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from unistream_jax.audio.mel import clip_mel_magnitudes, mel_edges
 from unistream_jax.audio.timebase import Samples
+from unistream_jax.corpus.synthetic import resonances
 from unistream_jax.data.labels import Label
 from unistream_jax.errors import UserError
 from unistream_jax.evaluation import metrics
-from unistream_jax.evaluation.hum_judge import HumJudge
 from unistream_jax.evaluation.protocols import PROTOCOLS
 from unistream_jax.evaluation.result_folder import checksum
 from unistream_jax.progress import say
 from unistream_jax.serving.model import AsrModel
-from unistream_jax.torch_models.choice import Recognizer, open_recognizer
+from unistream_jax.torch_models.recognizers import Recognizer, open_recognizer
 from unistream_jax.torch_models.speaker_models import (
     SeedSimilarity,
     SpeakerModel,
@@ -28,7 +32,7 @@ ASR_BATCH_SIZE = 16
 
 
 @dataclass
-class Panel:
+class EvaluationModels:
     """The evaluation models. Each is given as a name, as "none", or as the model itself.
 
     The defaults are those of the Uni-Stream paper. A model is loaded on first use, and one that
@@ -52,7 +56,11 @@ class Panel:
 
     @functools.cached_property
     def asr_model(self) -> Recognizer | None:
-        return HumJudge() if self.asr == HumJudge.name else self._open(self.asr, open_recognizer)
+        return (
+            HumRecognizer()
+            if self.asr == HumRecognizer.name
+            else self._open(self.asr, open_recognizer)
+        )
 
     @functools.cached_property
     def speaker_model(self) -> SpeakerModel | None:
@@ -137,3 +145,24 @@ class TranscriptScorer:
                 each |= self.protocol.errors(each["text"], each["heard"], item["language"])
         rates = metrics.scores([item["source"] for item in items])
         return {f"source_{name}": rate for name, rate in rates.items()}
+
+
+_STEADY_FRAMES = 8
+
+
+class HumRecognizer:
+    """A word is a resonance that holds for a tenth of a second."""
+
+    name = "hums"
+
+    def transcribe(self, clips: Sequence[Samples], languages: Sequence[str]) -> list[str]:
+        return list(map(self.transcribe_clip, clips, languages))
+
+    def transcribe_clip(self, samples: Samples, language: str = "") -> str:
+        mel, words = clip_mel_magnitudes(samples), resonances(language)
+        bands = [np.abs(mel_edges()[1:-1] - hertz) < 200 for hertz in words.values()]
+        levels = np.stack([mel[:, band].max(axis=1) for band in bands], axis=1)
+        loud = levels.max(axis=1) > 0.2 * levels.max()
+        runs = itertools.groupby(np.where(loud, levels.argmax(axis=1), -1))
+        held = (index for index, run in runs if index >= 0 and len([*run]) >= _STEADY_FRAMES)
+        return " ".join([*words][index] for index in held)

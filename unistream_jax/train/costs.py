@@ -1,11 +1,12 @@
-"""Estimates a train step's memory on one device from its traced shapes. It knows no model."""
+"""Estimates a train step's memory and FLOPs from its traced shapes."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import subjaxprs
+from jax.extend.core import jaxprs_in_params, subjaxprs
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh
 from jaxtyping import PyTree
 
@@ -82,3 +83,28 @@ def _weights_in_flight(trainer: Trainer) -> int:
     leaves = jax.tree.leaves((state.trainable, trainer.abstract_constants))
     largest = max(4 * math.prod(x.shape[-2:]) for x in leaves) // mesh["tensor"]
     return largest * (_LARGEST_ALIVE if mesh["fsdp"] > 1 else 1)
+
+
+def step_flops(trainer: Trainer, batch: PyTree) -> float:
+    """Returns the learner's own count of useful FLOPs, or else that of all the step's matmuls."""
+    if trainer.learner.work and (flops := float(jax.jit(trainer.learner.work)(batch).flops)):
+        return flops
+    jaxpr = trainer.trace(batch).jaxpr.jaxpr
+    return _product_flops(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+
+
+def _product_flops(jaxpr: Any) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        if name == "dot_general":
+            summed = (equation.invars[0].aval.shape[i] for i in params["dimension_numbers"][0][0])
+            total += 2.0 * equation.outvars[0].aval.size * math.prod(summed)
+        elif name == "conv_general_dilated":
+            kernel = equation.invars[1].aval
+            taps = kernel.size / kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+            total += 2 * equation.outvars[0].aval.size * taps / math.prod(params["lhs_dilation"])
+        else:
+            times = params["mesh"].size if name == "shard_map" else params.get("length", 1)
+            total += times * sum(map(_product_flops, jaxprs_in_params(params)))
+    return total
