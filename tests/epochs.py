@@ -11,7 +11,7 @@ from unistream_jax.data import packed_source
 from unistream_jax.data.index import ENTRY, SpeakerIndex
 from unistream_jax.data.labels import Label
 from unistream_jax.data.packed_source import dealt_rows
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.data.utterance import Word
 
 ROWS = 32

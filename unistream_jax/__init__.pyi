@@ -4,8 +4,8 @@ from . import unistream as unistream
 from .corpus.readers.formats import register_reader as register_reader
 from .data.augment import RECORDING_CONDITIONS as RECORDING_CONDITIONS
 from .data.augment import Augmentation as Augmentation
+from .data.packing import Share as Share
 from .data.shards import DataSet as DataSet
-from .data.share import Share as Share
 from .data.utterance import Utterance as Utterance
 from .data.utterance import Word as Word
 from .errors import CutOffWarning as CutOffWarning
@@ -28,9 +28,9 @@ from .recipes.experiment import DataStage as DataStage
 from .recipes.experiment import Experiment as Experiment
 from .recipes.experiment import Run as Run
 from .recipes.experiment import Stage as Stage
-from .recipes.export_stage import ExportStage as ExportStage
 from .recipes.extra_terms import with_terms as with_terms
-from .recipes.import_stage import ImportStage as ImportStage
+from .recipes.import_export import ExportStage as ExportStage
+from .recipes.import_export import ImportStage as ImportStage
 from .recipes.model_stage import LearningStage as LearningStage
 from .recipes.model_stage import ModelStage as ModelStage
 from .recipes.overrides import load_experiment as load_experiment

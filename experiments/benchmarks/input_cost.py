@@ -30,7 +30,7 @@ from unistream_jax import progress
 from unistream_jax.audio.mel import MELS_PER_TOKEN, compress, token_count
 from unistream_jax.corpus.parts import PART_VIEWS
 from unistream_jax.corpus.prepare import PART_ITEMS
-from unistream_jax.cyclecodec.recipes import paper_codec
+from unistream_jax.cyclecodec.presets import paper_codec
 from unistream_jax.data.ctc_batches import centred_clip, magnitude_columns
 from unistream_jax.data.labels import Label
 from unistream_jax.data.shard_writer import write_data_set

@@ -157,7 +157,7 @@ def run_variants(options: argparse.Namespace) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, __file__, *sys.argv[1:], "--checkpoint", f"{scratch}/model"]
         if set(options.variants) & set(PEERS):
-            from unistream_jax.weights.exporting import export_to_transformers
+            from unistream_jax.weights.import_export import export_to_transformers
 
             export_to_transformers(random_model(options), Path(scratch, "model"))
         for variant in options.variants:

@@ -23,7 +23,7 @@ from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.unistream.config import ModelConfig
 from unistream_jax.unistream.layouts import StockLayout
 from unistream_jax.unistream.presets import PRESETS
-from unistream_jax.weights.exporting import export_to_transformers
+from unistream_jax.weights.import_export import export_to_transformers
 from unistream_jax.weights.model_folder import ModelFolder
 
 EXPERIMENT = Path(__file__).parents[1] / "paper/unified_tts_teacher.py"

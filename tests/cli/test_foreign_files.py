@@ -22,7 +22,7 @@ from tests.cyclecodec import toys as codecs
 from tests.unistream.toys import NETWORK
 from unistream_jax.audio.files import write_audio
 from unistream_jax.cli.main import COMMANDS, main, reported
-from unistream_jax.cluster import shell
+from unistream_jax.cluster import job
 from unistream_jax.cluster.launcher import run_launch
 from unistream_jax.cluster.options import Launch
 from unistream_jax.corpus import prepare
@@ -130,7 +130,7 @@ def _small(monkeypatch, tmp_path):
         monkeypatch.setattr(module, "sections", lambda *_: [])
     monkeypatch.setattr(quickstart_report, "training_curves", lambda *_: "")
     monkeypatch.setattr(tts, "timings", lambda *_: {})
-    monkeypatch.setattr(shell, "pipe_to", lambda *_: "1")  # Stands in for sbatch.
+    monkeypatch.setattr(job, "pipe_to", lambda *_: "1")  # Stands in for sbatch.
 
 
 def run(line, given=""):

@@ -7,7 +7,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.cluster.launching import AWKWARD, EXPERIMENT
-from unistream_jax.cluster import container, shell
+from unistream_jax.cluster import container
+from unistream_jax.cluster import job as shell
 from unistream_jax.cluster.hardware import parse_hardware
 from unistream_jax.cluster.job import Job, folder_name, sweep_points
 

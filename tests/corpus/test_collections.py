@@ -15,7 +15,7 @@ from unistream_jax.audio import files
 from unistream_jax.audio.timebase import excerpts
 from unistream_jax.corpus.prepare import prepare
 from unistream_jax.corpus.readers.formats import reader
-from unistream_jax.corpus.readers.splits import Validation
+from unistream_jax.corpus.readers.split_names import Validation
 from unistream_jax.data.utterance import Problem, Utterance
 
 TEXT = 'She said "Zoë, go".'

@@ -22,10 +22,9 @@ from tests.corpus.layouts import (
 )
 from unistream_jax.audio.files import read_audio
 from unistream_jax.corpus.catalogue import catalogue, unlisted
-from unistream_jax.corpus.prepare import prepare
+from unistream_jax.corpus.prepare import fetched, prepare
 from unistream_jax.corpus.readers.formats import BUILT_IN_READERS, detect_format, read_corpus
-from unistream_jax.corpus.readers.splits import Validation
-from unistream_jax.corpus.segments import fetched
+from unistream_jax.corpus.readers.split_names import Validation
 from unistream_jax.data.utterance import Problem
 from unistream_jax.errors import UserError
 from unistream_jax.locations import locate

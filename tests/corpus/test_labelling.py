@@ -19,7 +19,7 @@ from unistream_jax.corpus import prepare as preparing
 from unistream_jax.corpus.catalogue import catalogue
 from unistream_jax.corpus.label import Labelling, label
 from unistream_jax.corpus.labeller import Filters
-from unistream_jax.corpus.readers.splits import Validation
+from unistream_jax.corpus.readers.split_names import Validation
 from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.data.shards import DataSet
 from unistream_jax.data.utterance import Utterance

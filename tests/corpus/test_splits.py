@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.corpus.layouts import FORMATS, Corpus, clips, json_lines, wav, write
 from unistream_jax.corpus.catalogue import catalogue
 from unistream_jax.corpus.readers.formats import read_corpus
-from unistream_jax.corpus.readers.splits import Validation
+from unistream_jax.corpus.readers.split_names import Validation
 from unistream_jax.data.utterance import Utterance
 
 NAMES = {

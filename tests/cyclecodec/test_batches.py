@@ -8,7 +8,7 @@ import pytest
 from unistream_jax.audio.harmonics import find_pitch
 from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.cyclecodec.batches import CodecSampler, SpeakerPerturbation
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.data.speaker_crops import SpeakerSampler, clip_frames
 from unistream_jax.recipes.corpus_stages import store_utterances
 

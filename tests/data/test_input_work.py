@@ -16,8 +16,8 @@ from unistream_jax.data import speaker_crops
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.ctc_batches import CtcSampler
 from unistream_jax.data.index import ENTRY, SpeakerIndex
+from unistream_jax.data.packing import Share
 from unistream_jax.data.shards import Split
-from unistream_jax.data.share import Share
 from unistream_jax.data.speaker_crops import SpeakerPairs, SpeakerSampler
 from unistream_jax.recipes.corpus_stages import store_utterances
 

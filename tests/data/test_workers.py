@@ -14,13 +14,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from tests.toys import TEXT
-from unistream_jax.cyclecodec.recipes import paper_codec
-from unistream_jax.data.share import Share
+from unistream_jax.cyclecodec.presets import paper_codec
+from unistream_jax.data.packing import Share
 from unistream_jax.errors import TransientError, UserError
 from unistream_jax.flashtts.paper import paper_flashtts
 from unistream_jax.locations import locate
 from unistream_jax.recipes.experiment import DryRun
-from unistream_jax.train import mapped_pickle, workers
+from unistream_jax.train import workers
+from unistream_jax.train import workers as mapped_pickle
 from unistream_jax.train.feed import Feed, readers_for
 from unistream_jax.unistream.paper import stage_three
 

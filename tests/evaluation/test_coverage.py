@@ -11,7 +11,7 @@ from tests.cli.tiny_experiment import random_model
 from tests.cyclecodec import toys
 from unistream_jax.audio.files import write_audio
 from unistream_jax.cli.main import main
-from unistream_jax.corpus.readers.splits import chance
+from unistream_jax.corpus.readers.split_names import chance
 from unistream_jax.corpus.synthetic import hum_corpus
 from unistream_jax.cyclecodec.session import Codec
 from unistream_jax.data.shards import DataSet

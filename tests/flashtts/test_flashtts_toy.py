@@ -26,7 +26,7 @@ from unistream_jax.flashtts.batches import TokenSplit
 from unistream_jax.flashtts.tokenizer_stages import TokensStage
 from unistream_jax.recipes.corpus_stages import HumCorpusStage
 from unistream_jax.recipes.experiment import Experiment, Run
-from unistream_jax.recipes.import_stage import ImportStage
+from unistream_jax.recipes.import_export import ImportStage
 from unistream_jax.recipes.overrides import load_experiment
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.train.config import Training

@@ -11,9 +11,9 @@ from tests.toys import TEXT
 from unistream_jax.audio.mel import TOKEN_SAMPLES
 from unistream_jax.data import packed_source
 from unistream_jax.data.labels import Label
+from unistream_jax.data.packing import Share
 from unistream_jax.data.shard_writer import write_data_set
 from unistream_jax.data.shards import DataSet, Split
-from unistream_jax.data.share import Share
 from unistream_jax.data.utterance import Word
 from unistream_jax.flashtts.batches import (
     GROUP_STEPS,

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from unistream_jax.layers.quantization import InferenceKernel
+from unistream_jax.layers.dense import InferenceKernel
 
 
 @pytest.mark.parametrize("batch", [1, 2, 65])

@@ -13,15 +13,14 @@ from tests import toys
 from tests.bucket import Bucket
 from unistream_jax.audio.files import encode_flac
 from unistream_jax.corpus.synthetic import hum_corpus
+from unistream_jax.data.packing import Share
 from unistream_jax.data.shards import DataSet
-from unistream_jax.data.share import Share
 from unistream_jax.errors import Preempted, UserError
 from unistream_jax.losses.term import row_means
 from unistream_jax.recipes import stage_folder
 from unistream_jax.recipes.corpus_stages import PrepareStage
 from unistream_jax.recipes.experiment import Experiment
-from unistream_jax.recipes.export_stage import ExportStage
-from unistream_jax.recipes.import_stage import ImportStage
+from unistream_jax.recipes.import_export import ExportStage, ImportStage
 from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.recipes.overrides import apply_overrides
 from unistream_jax.recipes.runner import run_experiment

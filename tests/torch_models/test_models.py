@@ -7,7 +7,7 @@ from unistream_jax.errors import UserError
 from unistream_jax.evaluation.models import TranscriptScorer
 from unistream_jax.torch_models.loading import on_best_device
 from unistream_jax.torch_models.recognizers import open_recognizer
-from unistream_jax.torch_models.speaker_models import open_speaker_model
+from unistream_jax.torch_models.scoring import open_speaker_model
 
 transformers = pytest.importorskip("transformers")
 

@@ -25,7 +25,7 @@ from unistream_jax.unistream.batches import typical_examples
 from unistream_jax.unistream.feed import read_latents
 from unistream_jax.unistream.layouts import FixedRatioLayout, Vocabulary
 from unistream_jax.unistream.presets import PRESETS
-from unistream_jax.weights.importing import open_checkpoint
+from unistream_jax.weights.import_export import open_checkpoint
 from unistream_jax.weights.model_folder import ModelFolder
 
 EVERY_PAPER = sorted(ROOT.glob("experiments/paper/*.py"))

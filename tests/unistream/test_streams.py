@@ -11,13 +11,12 @@ from tests.toys import TEXT
 from tests.unistream.toys import NETWORK
 from unistream_jax.data import packed_source
 from unistream_jax.data.labels import Label
-from unistream_jax.data.packing import plan_rows
+from unistream_jax.data.packing import Share, plan_rows
 from unistream_jax.data.shard_writer import write_data_set
 from unistream_jax.data.shards import DataSet
-from unistream_jax.data.share import Share
 from unistream_jax.data.utterance import Word
 from unistream_jax.errors import UserError
-from unistream_jax.train import mapped_pickle
+from unistream_jax.train import workers
 from unistream_jax.unistream.batches import AsrTask, Rows, Source, TtsTask
 from unistream_jax.unistream.feed import (
     RowSource,
@@ -169,8 +168,8 @@ def test_a_host_reads_only_its_lanes_blocks_and_resumes_anywhere(in_blocks, monk
 
 def test_a_worker_builds_the_same_rows_and_sends_only_their_frames(in_blocks, tmp_path):
     stream = training_stream([in_blocks(TtsTask)], [1], 4, 0)
-    mapped_pickle.dump(stream.map(Rows.sparse), tmp_path / "pickle")
-    loaded = mapped_pickle.load(tmp_path / "pickle")
+    workers.dump(stream.map(Rows.sparse), tmp_path / "pickle")
+    loaded = workers.load(tmp_path / "pickle")
     for step in (0, 10**6, 7):
         assert len(loaded[step].acoustic) == np.sum(stream[step].kinds != Kind.TOKEN)
         chex.assert_trees_all_equal(loaded[step].dense(), stream[step], strict=True)

@@ -11,7 +11,7 @@ import pytest
 from tests.conftest import ROOT
 from unistream_jax.layers.language_model import LanguageModel
 from unistream_jax.layers.transformer import empty_cache
-from unistream_jax.weights.importing import open_checkpoint
+from unistream_jax.weights.import_export import open_checkpoint
 from unistream_jax.weights.model_folder import ModelFolder
 
 torch = pytest.importorskip("torch")

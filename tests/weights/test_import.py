@@ -24,10 +24,12 @@ from unistream_jax.unistream.layouts import Kind, Vocabulary
 from unistream_jax.unistream.presets import PRESETS
 from unistream_jax.weights import tensor_files
 from unistream_jax.weights.converter import Converter
-from unistream_jax.weights.exporting import export_to_transformers
-from unistream_jax.weights.importing import open_checkpoint
+from unistream_jax.weights.import_export import (
+    export_to_transformers,
+    open_checkpoint,
+    verify_import,
+)
 from unistream_jax.weights.model_folder import ModelFolder
-from unistream_jax.weights.verification import verify_import
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -13,7 +13,7 @@ from tests.unistream.toys import ASR, NETWORK
 from unistream_jax.errors import TransientError, UserError
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.unistream.layouts import FixedRatioLayout
-from unistream_jax.weights.importing import fetch
+from unistream_jax.weights.import_export import fetch
 from unistream_jax.weights.model_folder import ModelFolder, model_fingerprint
 from unistream_jax.weights.tensor_files import write_tensors
 

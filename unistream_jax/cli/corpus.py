@@ -125,7 +125,7 @@ class LabelData:
     """The number of records to decode at once; by default, one for each core."""
 
     def run(self) -> None:
-        from unistream_jax.corpus import label_report
+        from unistream_jax.corpus import label as label_report
         from unistream_jax.corpus.label import Labelling, label
         from unistream_jax.corpus.labeller import Filters
         from unistream_jax.data.shards import DataSet

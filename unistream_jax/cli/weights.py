@@ -26,7 +26,7 @@ class Import:
     def run(self) -> None:
         from flax.traverse_util import flatten_dict
 
-        from unistream_jax.weights.importing import open_checkpoint
+        from unistream_jax.weights.import_export import open_checkpoint
         from unistream_jax.weights.integrity import check_values
 
         out = locate(self.out)
@@ -40,7 +40,7 @@ class Import:
         imported.model.save(out)
         print(f"{out}: {imported.report()}")
         if self.verify:
-            from unistream_jax.weights.verification import TOLERANCE, verify_import
+            from unistream_jax.weights.import_export import TOLERANCE, verify_import
 
             errors = verify_import(out, self.source, imported.converter)
             for part, error in errors.items():
@@ -61,7 +61,7 @@ class Export:
     """The library whose checkpoint format is written."""
 
     def run(self) -> None:
-        from unistream_jax.weights.exporting import export_to_transformers
+        from unistream_jax.weights.import_export import export_to_transformers
         from unistream_jax.weights.model_folder import ModelFolder
 
         require_vacant(out := locate(self.out))

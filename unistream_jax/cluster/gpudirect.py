@@ -7,7 +7,7 @@ and of the manifests in GoogleCloudPlatform/container-engine-accelerators.
 import json
 from dataclasses import dataclass, field, replace
 
-from unistream_jax.cluster import shell
+from unistream_jax.cluster import job
 from unistream_jax.cluster.hardware import Hardware
 from unistream_jax.cluster.options import Launch
 from unistream_jax.errors import UserError
@@ -160,9 +160,7 @@ def chosen(offered: GpuDirect | None, launch: Launch) -> GpuDirect | None:
 def is_missing(gpudirect: GpuDirect) -> bool:
     """Tells whether the cluster reports the networks missing. Not every user may look them up."""
     try:
-        shell.pipe_to(
-            ["kubectl", "get", "networks.networking.gke.io", "--", *gpudirect.networks], ""
-        )
+        job.pipe_to(["kubectl", "get", "networks.networking.gke.io", "--", *gpudirect.networks], "")
     except UserError as error:
         return "NotFound" in str(error) or "doesn't have a resource type" in str(error)
     return False

@@ -1,12 +1,15 @@
-"""A training job, described once for every back end, and the points of a sweep."""
+"""A job described once, its sweep, and the shell text and commands that submit it."""
 
 import hashlib
 import itertools
 import json
 import os
 import re
+import shlex
+import shutil
+import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -88,3 +91,29 @@ def xmanager(module: str) -> ModuleType:
     imported = import_extra(f"xmanager.{module}", "xm", "XManager")
     import_extra("absl.flags", "xm", "XManager").FLAGS.mark_as_parsed()
     return imported
+
+
+def quote(word: str) -> str:
+    """Returns one Bash word on one line, since sbatch refuses a script with a DOS line break."""
+    if word.isprintable():
+        return shlex.quote(word)
+    characters = (
+        chr(byte) if 32 <= byte < 127 and chr(byte) not in "'\\" else f"\\x{byte:02x}"
+        for byte in os.fsencode(word)
+    )
+    return f"$'{''.join(characters)}'"
+
+
+def join(words: Iterable[str]) -> str:
+    return " ".join(map(quote, words))
+
+
+def pipe_to(command: Sequence[str], text: str) -> str:
+    """Gives the command `text` as its input and returns its output."""
+    if not shutil.which(command[0]):
+        raise UserError(f"{command[0]} is not on the PATH; --dry-run prints what it would be given")
+    result = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        cause = " ".join(result.stderr.split()) or f"exit status {result.returncode}"
+        raise UserError(f"{command[0]} refused the job: {cause}")
+    return result.stdout.strip()

@@ -4,7 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from unistream_jax.cluster import container, gpudirect, shell
+from unistream_jax.cluster import container, gpudirect
+from unistream_jax.cluster import job as shell
 from unistream_jax.cluster.hardware import Hardware
 from unistream_jax.cluster.job import RESTARTABLE, SECONDS_TO_SAVE, Job
 from unistream_jax.cluster.membership import COORDINATOR, HOSTS, RANK

@@ -10,7 +10,7 @@ import socket
 from asyncio.subprocess import Process
 from collections.abc import Awaitable, Callable, Sequence
 
-from unistream_jax.cluster import shell
+from unistream_jax.cluster import job as shell
 from unistream_jax.cluster.job import RESTARTABLE, SECONDS_TO_SAVE, STOPPED, Job, xmanager
 from unistream_jax.cluster.membership import Membership
 from unistream_jax.cluster.options import Launch

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from unistream_jax.cluster import shell
+from unistream_jax.cluster import job as shell
 from unistream_jax.cluster.job import RESTARTABLE, SECONDS_TO_SAVE, Job
 from unistream_jax.cluster.membership import COORDINATOR, HOSTS, RANK
 from unistream_jax.cluster.options import Launch

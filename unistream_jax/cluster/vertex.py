@@ -14,10 +14,7 @@ from unistream_jax.cluster.options import Launch
 from unistream_jax.errors import UserError, first_line
 
 # XManager's name for a chip, and the counts per host that it maps to a real machine type.
-_RESOURCES = {
-    "l4": ("l4_24th", (1, 2, 4, 8)),
-    "a100": ("a100", (1, 2, 4, 8, 16)),
-}
+_RESOURCES = {"l4": ("l4_24th", (1, 2, 4, 8)), "a100": ("a100", (1, 2, 4, 8, 16))}
 _LONGEST_TITLE = 100  # Vertex AI allows 128 characters, and XManager appends its ids.
 _DAYS, _DISK_GB = 30, 500  # Vertex AI's own defaults are 7 days and 100 GB.
 

@@ -13,8 +13,7 @@ from unistream_jax.audio.recording import Recording
 from unistream_jax.audio.timebase import SAMPLE_RATE
 from unistream_jax.corpus.readers.audio_index import ParquetCell, full_name
 from unistream_jax.corpus.readers.disk_table import DiskTable
-from unistream_jax.corpus.readers.split_names import strictness
-from unistream_jax.corpus.readers.splits import Candidate, Validation
+from unistream_jax.corpus.readers.split_names import Candidate, Validation, strictness
 from unistream_jax.data.utterance import Problem, Utterance, Word
 from unistream_jax.errors import UserError
 from unistream_jax.locations import locate

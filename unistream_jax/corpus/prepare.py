@@ -1,4 +1,4 @@
-"""Turns a corpus into a data set: decodes, splits, adds missing timestamps, and stores."""
+"""Turns a corpus into a data set: decodes its segments, aligns them and stores them."""
 
 import contextlib
 import functools
@@ -6,21 +6,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Bool, UInt64
 
-from unistream_jax.audio.files import decode_flac
+from unistream_jax.audio.files import decode_flac, encode_flac, read_audio, stream_audio
+from unistream_jax.audio.loudness import audible
 from unistream_jax.audio.recording import Recording
+from unistream_jax.audio.timebase import SAMPLE_RATE, Samples, excerpts
 from unistream_jax.audio.workers import DecoderProcesses
 from unistream_jax.batching import in_groups
 from unistream_jax.corpus.catalogue import Listed, catalogue, unlisted
 from unistream_jax.corpus.label_sources import GROUP_SECONDS, Aligners, Clips, open_label_source
 from unistream_jax.corpus.parts import DataJob, Part, Workers, run_parts
+from unistream_jax.corpus.readers.audio_index import ParquetCell
 from unistream_jax.corpus.readers.formats import read_corpus
-from unistream_jax.corpus.readers.splits import Validation
-from unistream_jax.corpus.segments import Segment, fetched, origin, segments, unreadable
+from unistream_jax.corpus.readers.given_times import fitted
+from unistream_jax.corpus.readers.parquet import cell_audio
+from unistream_jax.corpus.readers.split_names import Validation
 from unistream_jax.corpus.sources import file_version, file_versions
 from unistream_jax.data.index import ENTRY
 from unistream_jax.data.labels import Label
@@ -31,11 +35,79 @@ from unistream_jax.data.utterance import Items, Problem, Utterance, checked_lang
 from unistream_jax.errors import UserError
 from unistream_jax.labels import transcript
 from unistream_jax.labels.timing import Timing, UnknownLanguage
+from unistream_jax.locations import is_remote
 from unistream_jax.progress import say, tracked
 from unistream_jax.text.transcripts import marks_no_speech
 from unistream_jax.text.words import spaced, split_words
 from unistream_jax.threads import job_count
 from unistream_jax.torch_models.recognizers import DEFAULT_MODEL
+
+MAX_UTTERANCE_SECONDS = 600
+_END_TOLERANCE_SECONDS = 0.25
+
+
+class Segment(NamedTuple):
+    """An utterance with its audio as it is stored."""
+
+    item: Utterance
+    samples: int
+    flac: bytes
+
+
+def segments(audio: Recording, utterances: list[Utterance]) -> list[Segment | Problem]:
+    """Returns a result for each utterance. They share `audio`, which is decoded once."""
+    results: list[Segment | Problem] = []
+    try:
+        for item, samples in zip(utterances, _decoded(audio, utterances), strict=False):
+            results.append(_segment(*fitted(item, samples)))
+    except UserError as error:
+        results += unreadable(utterances[len(results) :], error)
+    return results
+
+
+def unreadable(utterances: list[Utterance], error: UserError) -> list[Problem]:
+    return [Problem(f"{item.id}: {error}" if item.span else str(error)) for item in utterances]
+
+
+def origin(item: Utterance) -> str:
+    """Returns the name by which messages refer to an utterance."""
+    return item.id if item.span else str(item.audio)
+
+
+def _decoded(audio: Recording, utterances: list[Utterance]) -> Iterator[Samples]:
+    if not (given := [item.span for item in utterances if item.span]):
+        yield read_audio(audio, MAX_UTTERANCE_SECONDS)
+        return
+    spans = ((start, min(end or 1e9, start + MAX_UTTERANCE_SECONDS + 1)) for start, end in given)
+    in_samples = ((round(a * SAMPLE_RATE), round(b * SAMPLE_RATE)) for a, b in spans)
+    yield from excerpts(stream_audio(audio), in_samples)
+
+
+def _segment(item: Utterance, samples: Samples) -> Segment | Problem:
+    seconds, (start, end) = len(samples) / SAMPLE_RATE, item.span or (0, None)
+    if seconds > MAX_UTTERANCE_SECONDS:
+        return Problem(f"{origin(item)}: longer than the limit of {MAX_UTTERANCE_SECONDS} s")
+    if not len(samples) or (end and end - start > seconds + _END_TOLERANCE_SECONDS):
+        return Problem(f"{origin(item)}: {item.audio} ends before this segment does")
+    if item.words and item.words[-1].end > seconds + _END_TOLERANCE_SECONDS:
+        ends = f"the last word ends at {item.words[-1].end:g} s but the audio at {seconds:.2f} s"
+        return Problem(f"{origin(item)}: {ends}")
+    return Segment(item, len(samples), encode_flac(audible(samples)))
+
+
+def fetched(audio: Recording) -> Recording:
+    """Loads audio that the decoder cannot open by itself: from a bucket, or a Parquet file."""
+    if isinstance(audio, ParquetCell):
+        audio = cell_audio(audio)
+    if audio.content is not None or not is_remote(audio.path):
+        return audio
+    _, start, size = audio.member or ("", None, 0)  # Of a tar, only the member is requested.
+    stop = None if start is None else start + size
+    try:
+        return replace(audio, content=cast(Any, audio.path).read_bytes(start, stop))
+    except FileNotFoundError:
+        raise UserError(f"{audio}: no such file") from None
+
 
 PART_ITEMS = 512
 _PRINTED_PROBLEMS = 20

@@ -9,9 +9,9 @@ from .networks import MelNetworks as MelNetworks
 from .networks import WaveformNetworks as WaveformNetworks
 from .objective import CodecObjective as CodecObjective
 from .presets import PRESETS as PRESETS
-from .recipes import paper_codec as paper_codec
-from .recipes import small_codec as small_codec
-from .recipes import two_codec_stages as two_codec_stages
+from .presets import paper_codec as paper_codec
+from .presets import small_codec as small_codec
+from .presets import two_codec_stages as two_codec_stages
 from .session import Codec as Codec
 from .session import Encoded as Encoded
 from .session import load as load

@@ -10,7 +10,7 @@ from jaxtyping import Int
 from unistream_jax.audio.harmonics import smoothing
 from unistream_jax.audio.mel import MEL_BINS, MEL_RATE, Speech, mel_edges
 from unistream_jax.data.augment import Mel, smooth_curve
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.data.speaker_crops import SpeakerSampler, random_crop
 from unistream_jax.losses.work import Work
 from unistream_jax.schema import require_range

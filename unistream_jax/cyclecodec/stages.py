@@ -10,14 +10,14 @@ from unistream_jax.cyclecodec.batches import CodecSampler, SpeakerCrops, Speaker
 from unistream_jax.cyclecodec.model import CodecConfig, CycleCodec
 from unistream_jax.cyclecodec.objective import CodecObjective
 from unistream_jax.cyclecodec.session import Codec
+from unistream_jax.data.packing import Share
 from unistream_jax.data.rejections import DataRequirement
-from unistream_jax.data.share import Share
 from unistream_jax.data.speaker_crops import SpeakerSampler
 from unistream_jax.errors import UserError
 from unistream_jax.layers.discriminators import MelDiscriminator, WaveformDiscriminators
 from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.losses.adversarial import GanLosses
-from unistream_jax.recipes import export_stage
+from unistream_jax.recipes import import_export
 from unistream_jax.recipes.experiment import DataStage, Run
 from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.schema import require_range
@@ -139,7 +139,7 @@ class CodecStage(DataStage, ModelStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportStage(export_stage.ExportStage):
+class ExportStage(import_export.ExportStage):
     """Writes the stage `model`'s codec, without its discriminators, to `<name>/cyclecodec`."""
 
     model: str = "cycle"

@@ -23,7 +23,7 @@ from unistream_jax.data import costs
 from unistream_jax.data.augment import Augmentation, Mel, TimedClip
 from unistream_jax.data.index import Indices, SpeakerIndex
 from unistream_jax.data.labels import Label
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.data.speaker_crops import Clips, SpeakerPairs, levelled
 from unistream_jax.errors import NO_TRANSCRIPT, Rejected, UserError
 from unistream_jax.losses.work import Work

@@ -19,7 +19,7 @@ import numpy as np
 
 from unistream_jax.audio.timebase import FRAME_SAMPLES, SAMPLE_RATE
 from unistream_jax.data.labels import Label
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.progress import say
 
 if TYPE_CHECKING:  # Models import this module, and run without the record libraries.

@@ -1,8 +1,9 @@
-"""Plans which sequences share a row, from their lengths alone."""
+"""Plans which sequences share a row, and which rows of a batch each host reads."""
 
 import bisect
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -49,3 +50,20 @@ def scattered(
     whole = np.zeros((*chosen.shape, values.shape[-1]), np.float32)
     whole[chosen] = values.astype(np.float32, copy=False)
     return whole
+
+
+class Share(NamedTuple):
+    """One host's share of a batch. The default is the whole batch.
+
+    Attributes:
+        shards: The shards that this host's devices hold.
+        total: The number of equal shards into which a batch is cut.
+    """
+
+    shards: tuple[int, ...] = (0,)
+    total: int = 1
+
+    def of(self, rows: int) -> list[int]:
+        """Returns this host's row numbers in a batch of `rows`."""
+        size = rows // self.total
+        return [row for shard in self.shards for row in range(shard * size, (shard + 1) * size)]

@@ -11,7 +11,7 @@ from unistream_jax.audio.mel import HOP, MEL_BINS, MEL_RATE, compress, mel_magni
 from unistream_jax.audio.timebase import Samples
 from unistream_jax.data import costs
 from unistream_jax.data.index import SpeakerIndex
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.errors import UserError
 from unistream_jax.locations import is_remote
 

@@ -20,12 +20,12 @@ from unistream_jax.evaluation.result_folder import checksum
 from unistream_jax.progress import say
 from unistream_jax.serving.model import AsrModel
 from unistream_jax.torch_models.recognizers import Recognizer, open_recognizer
-from unistream_jax.torch_models.speaker_models import (
+from unistream_jax.torch_models.scoring import (
     SeedSimilarity,
     SpeakerModel,
+    Utmos,
     open_speaker_model,
 )
-from unistream_jax.torch_models.utmos import Utmos
 from unistream_jax.torch_models.whisper import Whisper
 
 ASR_BATCH_SIZE = 16

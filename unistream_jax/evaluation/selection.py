@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unistream_jax.corpus.readers.splits import chance
+from unistream_jax.corpus.readers.split_names import chance
 from unistream_jax.data.index import Indices, SpeakerIndex
 from unistream_jax.data.labels import Label
 from unistream_jax.data.shard_writer import SKIPPED

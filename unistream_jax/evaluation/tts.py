@@ -38,8 +38,7 @@ from unistream_jax.resume import digest
 from unistream_jax.serving.pool import slots_for
 from unistream_jax.serving.tts import TtsModel
 from unistream_jax.torch_models.recognizers import Recognizer
-from unistream_jax.torch_models.speaker_models import SpeakerModel
-from unistream_jax.torch_models.utmos import Utmos
+from unistream_jax.torch_models.scoring import SpeakerModel, Utmos
 from unistream_jax.torch_models.whisper import Whisper
 
 _RUN_ON_WORDS = 3

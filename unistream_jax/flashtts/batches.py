@@ -18,8 +18,7 @@ from unistream_jax.data import packed_source
 from unistream_jax.data.index import Indices, by_speaker
 from unistream_jax.data.labels import Label
 from unistream_jax.data.packed_source import PackedRows, PackedSource, ReadAhead
-from unistream_jax.data.packing import NO_TARGET, plan_rows, scattered
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import NO_TARGET, Share, plan_rows, scattered
 from unistream_jax.errors import NO_TRANSCRIPT, Rejected, UserError
 from unistream_jax.locations import is_remote
 from unistream_jax.losses.work import Work

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 from unistream_jax.audio.mel import MEL_BINS, TOKEN_VALUES, TYPICAL_LOG_MEL
 from unistream_jax.flashtts.token_to_mel import BLOCK_TOKENS, Conditions, TokenToMel
 from unistream_jax.losses.mean_flow import sample
-from unistream_jax.serving.slots import in_slots, where_active
+from unistream_jax.serving.pool import in_slots, where_active
 
 
 class MelState(NamedTuple):

@@ -15,7 +15,7 @@ from unistream_jax.layers.language_model import LanguageModelConfig
 from unistream_jax.layers.transformer import TransformerConfig
 from unistream_jax.losses.mean_flow import FlowTimes
 from unistream_jax.recipes.experiment import Experiment, Stage
-from unistream_jax.recipes.import_stage import ImportStage
+from unistream_jax.recipes.import_export import ImportStage
 from unistream_jax.recipes.vocoder_stage import VocoderStage
 from unistream_jax.train.config import Parallelism, Training, gan_training
 

@@ -14,9 +14,9 @@ import numpy as np
 from unistream_jax.data import costs
 from unistream_jax.data.labels import Label
 from unistream_jax.data.packed_source import CHUNK_STEPS, dealt_rows
+from unistream_jax.data.packing import Share
 from unistream_jax.data.rejections import DataRequirement
 from unistream_jax.data.shards import DataSet
-from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
 from unistream_jax.flashtts import batches
 from unistream_jax.flashtts.batches import TokenCrops, TokenSplit, TrackLayout, Tracks, TrackSource
@@ -36,7 +36,7 @@ from unistream_jax.layers.language_model import LanguageModelConfig
 from unistream_jax.layers.transformer import TransformerConfig
 from unistream_jax.losses.mean_flow import FlowTimes
 from unistream_jax.progress import say
-from unistream_jax.recipes import export_stage
+from unistream_jax.recipes import import_export
 from unistream_jax.recipes.experiment import Run
 from unistream_jax.recipes.model_stage import ModelStage
 from unistream_jax.schema import require_positive, require_range
@@ -346,7 +346,7 @@ class FlowStage(ModelStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportStage(export_stage.ExportStage):
+class ExportStage(import_export.ExportStage):
     """Joins the trained networks into the model folder `<name>/flashtts`.
 
     Attributes:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 from unistream_jax.flashtts.model import MtpHeads, TokenSampling, TrackModel
 from unistream_jax.layers.attention import KVCache
 from unistream_jax.layers.transformer import empty_cache
-from unistream_jax.serving.slots import where_active, with_cache_row, with_slot
+from unistream_jax.serving.pool import where_active, with_cache_row, with_slot
 
 _LOSSY_RANK, _LOSSY_TEMPERATURE = 50, 0.7
 

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int, PyTree
 
 from unistream_jax.flashtts.batches import NO_TEXT, text_tokens
 from unistream_jax.flashtts.token_step import Progress, Text, TokenStep
-from unistream_jax.serving.slots import in_slots
+from unistream_jax.serving.pool import in_slots
 from unistream_jax.text.english import goes_on_after
 from unistream_jax.text.incoming import IncomingText
 from unistream_jax.text.tokenizer import TextTokenizer

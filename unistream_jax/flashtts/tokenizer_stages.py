@@ -14,9 +14,9 @@ from unistream_jax.batching import in_buckets
 from unistream_jax.corpus.parts import Encoding, View, run_parts
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.ctc_batches import CtcBatch, CtcSampler, centred_clip, magnitude_columns
+from unistream_jax.data.packing import Share
 from unistream_jax.data.rejections import Sample
 from unistream_jax.data.shards import DataSet, Split
-from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError, first_line
 from unistream_jax.flashtts.batches import token_columns
 from unistream_jax.flashtts.objectives import SemanticObjective
@@ -27,7 +27,7 @@ from unistream_jax.locations import locate
 from unistream_jax.progress import say
 from unistream_jax.recipes.corpus_stages import CtcStage, EncodingStage, Hosts
 from unistream_jax.recipes.experiment import Run
-from unistream_jax.recipes.fingerprints import path_fingerprints
+from unistream_jax.recipes.stage_inputs import path_fingerprints
 from unistream_jax.train import hosts
 from unistream_jax.train.feed import Feed
 from unistream_jax.train.state import Learner

@@ -10,9 +10,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from unistream_jax.errors import UserError
-from unistream_jax.layers.block_attention import block_attend
 from unistream_jax.layers.execution import ATTENDED, AttentionKernel, target_platform
-from unistream_jax.layers.flash_attention import Heads, Packing
+from unistream_jax.layers.flash_attention import Heads, Packing, block_attend
 from unistream_jax.layers.sharding import ROW_AXES, on_training_mesh
 
 _KERNELS: dict[str, tuple[AttentionKernel, ...]] = {

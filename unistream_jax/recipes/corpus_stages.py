@@ -16,25 +16,25 @@ from unistream_jax.corpus.label import Labelling, label
 from unistream_jax.corpus.parts import Encoding, Workers, run_parts
 from unistream_jax.corpus.prepare import prepare
 from unistream_jax.corpus.readers.formats import reader
-from unistream_jax.corpus.readers.splits import chance
+from unistream_jax.corpus.readers.split_names import chance
 from unistream_jax.corpus.sources import source_fingerprint
 from unistream_jax.corpus.synthetic import hum_corpus, synthesize_corpus
 from unistream_jax.data import shards
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.data.ctc_batches import CtcBatch, CtcSampler, require_ctc_length
 from unistream_jax.data.labels import Label
+from unistream_jax.data.packing import Share
 from unistream_jax.data.rejections import DataRequirement
 from unistream_jax.data.shard_writer import write_data_set
 from unistream_jax.data.shards import DataSet
-from unistream_jax.data.share import Share
 from unistream_jax.data.utterance import Utterance
 from unistream_jax.errors import UserError
 from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.locations import locate
 from unistream_jax.progress import tracked
 from unistream_jax.recipes.experiment import DataStage, Run, Stage
-from unistream_jax.recipes.fingerprints import path_fingerprints
 from unistream_jax.recipes.model_stage import ModelStage
+from unistream_jax.recipes.stage_inputs import path_fingerprints
 from unistream_jax.schema import require_positive
 from unistream_jax.speech.ctc_aligner import CtcAlignerConfig, CtcAlignerObjective
 from unistream_jax.train import hosts

@@ -12,7 +12,7 @@ import grain
 import jax
 from jaxtyping import PyTree
 
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.errors import UserError
 from unistream_jax.folders import FolderFormat, write_whole
 from unistream_jax.progress import say

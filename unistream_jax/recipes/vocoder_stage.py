@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unistream_jax.audio.mel import HOP, MEL_RATE
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.data.speaker_crops import SpeakerSampler
 from unistream_jax.errors import UserError
 from unistream_jax.layers.discriminators import WaveformDiscriminators

@@ -22,8 +22,8 @@ from unistream_jax.locations import locate
 from unistream_jax.losses.objective import Forward
 from unistream_jax.losses.term import Term
 from unistream_jax.recipes.experiment import Experiment, Run
-from unistream_jax.recipes.export_stage import ExportStage
 from unistream_jax.recipes.extra_terms import Loss, extended_objective, init_heads, with_terms
+from unistream_jax.recipes.import_export import ExportStage
 from unistream_jax.recipes.model_stage import LearningStage
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.train.feed import Feed

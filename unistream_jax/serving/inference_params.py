@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from unistream_jax.errors import UserError
+from unistream_jax.layers.dense import InferenceKernel
 from unistream_jax.layers.execution import cast_for_inference, compute_dtype, on_device
-from unistream_jax.layers.quantization import InferenceKernel
 
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
 MIN_QUANTIZED_SIDE = 256  # A matrix with a shorter side stays fp32: it is cheap, and sensitive.

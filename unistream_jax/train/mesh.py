@@ -12,7 +12,7 @@ from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.errors import UserError
 from unistream_jax.layers.sharding import ROW_AXES
 from unistream_jax.train.config import Parallelism

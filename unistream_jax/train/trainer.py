@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from unistream_jax.compilation import call_on_large_stack
-from unistream_jax.data.share import Share
+from unistream_jax.data.packing import Share
 from unistream_jax.errors import UserError
 from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.layers.sharding import keeping_gathered

@@ -1,4 +1,4 @@
-"""Builds batches in Grain's worker processes.
+"""Builds batches in worker processes, which map the data's arrays from a file.
 
 The data set and the batches travel as files in one folder in shared memory. So the workers share
 one copy of the data set's tables, and removing the folder frees all that was under way.
@@ -7,12 +7,15 @@ one copy of the data set's tables, and removing the folder frees all that was un
 import contextlib
 import functools
 import gc
+import io
 import itertools
+import mmap
 import multiprocessing
 import os
 import pickle
 import shutil
 import signal
+import struct
 import sys
 import tempfile
 import threading
@@ -21,14 +24,66 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from pathlib import Path
+from typing import Any
 
+import cloudpickle
 import grain
 from jaxtyping import PyTree
 
 from unistream_jax.errors import UserError, first_line
 from unistream_jax.faults import reportable
+from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.threads import environment, threaded
-from unistream_jax.train import mapped_pickle
+
+_ALIGNMENT = 64
+_COPIED_BYTES = 4096  # Smaller arrays stay inside the pickle.
+_OFFSET = struct.Struct("<Q")
+_CACHE_TYPE = type(functools.cache(len))
+
+
+def _empty_cache(function: Any, size: int | None) -> Any:
+    return functools.lru_cache(size)(function)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """An object's own caches arrive empty."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, TextTokenizer):  # The library's pickle drops some of its settings.
+            return TextTokenizer, (obj._bpe, obj.vocabulary)
+        if isinstance(obj, _CACHE_TYPE):
+            module, name = sys.modules.get(obj.__module__), getattr(obj, "__qualname__", "")
+            if getattr(module, name, None) is not obj:
+                return _empty_cache, (obj.__wrapped__, obj.cache_parameters()["maxsize"])
+        return super().reducer_override(obj)
+
+
+def dump(value: Any, path: Path) -> None:
+    """Writes the arrays, then their offsets and the pickle, and last where those start."""
+    spans, pickled = [], io.BytesIO()
+    with path.open("wb") as file:
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if (raw := buffer.raw()).nbytes < _COPIED_BYTES:
+                return True
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            spans.append((file.tell(), file.tell() + raw.nbytes))
+            file.write(raw)
+            return False
+
+        _Pickler(pickled, 5, stays_inside).dump(value)
+        start = file.tell()
+        file.write(pickle.dumps((spans, pickled.getvalue())) + _OFFSET.pack(start))
+
+
+def load(path: Path) -> Any:
+    """Reads a dump. Large arrays are read-only, and stay valid when the file is removed."""
+    with path.open("rb") as file:
+        view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    (start,) = _OFFSET.unpack(view[-_OFFSET.size :])
+    spans, pickled = pickle.loads(view[start:])
+    return pickle.loads(pickled, buffers=[view[first:end] for first, end in spans])
+
 
 HELD_CHUNKS = 6  # For each worker: being written, in Grain's buffers, and in use.
 _SHARED_MEMORY = Path("/dev/shm")
@@ -80,7 +135,7 @@ class _Worker:
 
     def receive(self, path: Path) -> Sequence[PyTree]:
         """The worker removes the file later, which spares the trainer freeing its pages."""
-        batches = mapped_pickle.load(path)
+        batches = load(path)
         path.replace(self._received)
         return batches
 
@@ -106,7 +161,7 @@ class _Worker:
             built = threaded(self._batch, steps, self.readers) if waits else map(self._batch, steps)
             batches = list(built)
             self._received.unlink(missing_ok=True)
-            mapped_pickle.dump(batches, path)
+            dump(batches, path)
         except Exception as error:
             raise _portable(reportable(error)) from None
         return path
@@ -118,7 +173,7 @@ class _Worker:
 
 @functools.cache
 def _data_set(folder: Path) -> grain.MapDataset:
-    return mapped_pickle.load(folder / _DATA_SET)
+    return load(folder / _DATA_SET)
 
 
 def _portable(error: BaseException) -> BaseException:
@@ -189,7 +244,7 @@ def built_by_workers(
     workers = [worker for worker in workers if worker.chunks]
     try:
         try:
-            mapped_pickle.dump(batches, folder / _DATA_SET)
+            dump(batches, folder / _DATA_SET)
         except (pickle.PicklingError, TypeError) as error:
             raise UserError(
                 f"worker processes cannot take this stage's batches ({first_line(error)}); "

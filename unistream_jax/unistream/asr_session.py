@@ -25,8 +25,7 @@ from unistream_jax.layers.attention import KVCache, reserve
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
 from unistream_jax.layers.transformer import empty_cache
 from unistream_jax.serving.asr import BaseAsrSession, RecognizedWord
-from unistream_jax.serving.pool import Pool
-from unistream_jax.serving.slots import where_active, with_cache_row, with_slot
+from unistream_jax.serving.pool import Pool, where_active, with_cache_row, with_slot
 from unistream_jax.speech.tokenizer import SpeechTokenizer
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.unistream.layouts import AsrLayout, Interleaved, Kind
@@ -117,11 +116,7 @@ class AsrStep:
         return AsrState(cache, where_active(block.counts > 0, encoder, state.encoder)), decoded
 
     def _decode(
-        self,
-        params: PyTree,
-        hidden: Float[Array, "slots width"],
-        cache: KVCache,
-        block: AudioBlock,
+        self, params: PyTree, hidden: Float[Array, "slots width"], cache: KVCache, block: AudioBlock
     ) -> tuple[KVCache, DecodedTokens]:
         """Decodes greedily. The terminator is left for the next block to prefill."""
         limit, config = self.layout.max_block_tokens, self.model.config

@@ -17,10 +17,9 @@ from unistream_jax.audio.timebase import FRAME_RATE, frames_until
 from unistream_jax.data.index import SpeakerIndex
 from unistream_jax.data.labels import Label
 from unistream_jax.data.packed_source import CHUNK_STEPS, PackedRows, PackedSource, dealt_rows
-from unistream_jax.data.packing import plan_rows
+from unistream_jax.data.packing import Share, plan_rows
 from unistream_jax.data.rejections import DataRequirement, Sample
 from unistream_jax.data.shards import DataSet, Split
-from unistream_jax.data.share import Share
 from unistream_jax.errors import NO_TIMESTAMPS, NO_TRANSCRIPT, Rejected, UserError
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import Run

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from unistream_jax.data.augment import Augmentation
 from unistream_jax.recipes.experiment import Experiment, Stage
-from unistream_jax.recipes.import_stage import ImportStage
+from unistream_jax.recipes.import_export import ImportStage
 from unistream_jax.speech.vibevoice import VibeVoiceConfig
 from unistream_jax.train.config import Parallelism, Training
 from unistream_jax.unistream.batches import AsrTask, Source, TtsTask

@@ -17,8 +17,8 @@ from unistream_jax.unistream.layouts import Block, Kind, PendingWords, StockLayo
 from unistream_jax.unistream.model import UniStream
 from unistream_jax.unistream.session import StreamingModel
 from unistream_jax.unistream.tts_step import starting_noise
+from unistream_jax.weights.import_export import TEXT, in_fp32
 from unistream_jax.weights.model_folder import ModelFolder
-from unistream_jax.weights.verification import TEXT, in_fp32
 
 _FRAMES = 8
 

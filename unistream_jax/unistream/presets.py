@@ -17,8 +17,7 @@ PRESETS = {
         HeadConfig(512, hidden=1536),
     ).for_text_tokens(8192),
     "0.5b": UniStreamConfig(
-        TransformerConfig(24, 896, heads=14, kv_heads=2, hidden=4864),
-        HeadConfig(896, hidden=2688),
+        TransformerConfig(24, 896, heads=14, kv_heads=2, hidden=4864), HeadConfig(896, hidden=2688)
     ),
     "1.5b": UniStreamConfig(
         TransformerConfig(28, 1536, heads=12, kv_heads=2, hidden=8960),

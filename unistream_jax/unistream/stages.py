@@ -13,15 +13,15 @@ from jaxtyping import PyTree
 
 from unistream_jax.audio.timebase import Samples
 from unistream_jax.data import costs
+from unistream_jax.data.packing import Share
 from unistream_jax.data.rejections import DataRequirement
 from unistream_jax.data.shards import DataSet
-from unistream_jax.data.share import Share
 from unistream_jax.errors import CutOffWarning, UserError
 from unistream_jax.folders import is_finished
 from unistream_jax.layers.execution import cast_for_inference, compute_dtype
 from unistream_jax.layers.language_model import TABLES
 from unistream_jax.losses.mean_flow import MAX_STEPS, FlowTimes
-from unistream_jax.recipes import export_stage
+from unistream_jax.recipes import import_export
 from unistream_jax.recipes.experiment import Run
 from unistream_jax.recipes.model_stage import Finish, LearningStage, ModelStage
 from unistream_jax.schema import require_positive, require_range
@@ -361,7 +361,7 @@ class StudentStage(ModelStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportStage(export_stage.ExportStage):
+class ExportStage(import_export.ExportStage):
     """Writes the finished model to `<workdir>/<name>/unistream`.
 
     Attributes:

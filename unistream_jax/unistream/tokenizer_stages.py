@@ -16,17 +16,17 @@ from unistream_jax.audio.timebase import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE,
 from unistream_jax.corpus.parts import View
 from unistream_jax.data import costs, shards
 from unistream_jax.data.augment import Augmentation
+from unistream_jax.data.packing import Share
 from unistream_jax.data.rejections import Sample
 from unistream_jax.data.shards import Split
-from unistream_jax.data.share import Share
 from unistream_jax.errors import UserError
 from unistream_jax.layers.causal_conv import apply_streaming
 from unistream_jax.layers.execution import compute_dtype
 from unistream_jax.locations import local_copy, locate
 from unistream_jax.recipes.corpus_stages import EncodingStage
 from unistream_jax.recipes.experiment import DataStage, Run
-from unistream_jax.recipes.fingerprints import path_fingerprints
 from unistream_jax.recipes.model_stage import LearningStage
+from unistream_jax.recipes.stage_inputs import path_fingerprints
 from unistream_jax.registry import part_type
 from unistream_jax.schema import require_positive
 from unistream_jax.speech.batch_encoder import BatchEncoder

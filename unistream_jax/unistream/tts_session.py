@@ -13,8 +13,7 @@ from unistream_jax.compilation import compilation_cache
 from unistream_jax.errors import UserError
 from unistream_jax.layers.attention import KVCache
 from unistream_jax.serving.arguments import Voice, prompt_of, read_voice
-from unistream_jax.serving.pool import Pool
-from unistream_jax.serving.slots import with_cache_row, with_slot
+from unistream_jax.serving.pool import Pool, with_cache_row, with_slot
 from unistream_jax.serving.tts import BaseTtsSession, checked_options
 from unistream_jax.speech.tokenizer import ACOUSTIC_DIM
 from unistream_jax.text.incoming import IncomingText

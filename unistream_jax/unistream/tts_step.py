@@ -15,7 +15,7 @@ from unistream_jax.layers.attention import KVCache
 from unistream_jax.layers.causal_conv import apply_streaming, empty_state
 from unistream_jax.layers.transformer import empty_cache
 from unistream_jax.losses import mean_flow
-from unistream_jax.serving.slots import where_active
+from unistream_jax.serving.pool import where_active
 from unistream_jax.speech.tokenizer import ACOUSTIC_DIM, SEMANTIC_DIM, SpeechTokenizer
 from unistream_jax.unistream.diffusion import solve, solver_times
 from unistream_jax.unistream.layouts import Interleaved, Kind, TtsLayout

@@ -26,12 +26,7 @@ from unistream_jax.registry import PARTS, SYSTEMS, part_type
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.weights import integrity
 from unistream_jax.weights.integrity import TOKENIZER
-from unistream_jax.weights.tensor_files import (
-    LazyTensor,
-    check_shapes,
-    open_tensors,
-    write_tensors,
-)
+from unistream_jax.weights.tensor_files import LazyTensor, check_shapes, open_tensors, write_tensors
 
 _COMPANION = "source."
 _BYTES = 256  # A byte-level BPE's first tokens.

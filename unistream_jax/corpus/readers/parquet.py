@@ -16,13 +16,13 @@ import soundfile
 
 from unistream_jax.audio.recording import Recording
 from unistream_jax.corpus.readers.audio_index import AudioFinder, ParquetCell, list_files
-from unistream_jax.corpus.readers.manifests import read_each
-from unistream_jax.corpus.readers.rows import (
+from unistream_jax.corpus.readers.manifests import (
     AUDIO,
     Row,
     as_row,
     column_name,
     listed_utterance,
+    read_each,
     row_utterance,
 )
 from unistream_jax.corpus.readers.text_files import each, require_file

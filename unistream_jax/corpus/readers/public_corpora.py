@@ -15,17 +15,23 @@ from unistream_jax.corpus.readers.audio_index import (
     list_files,
     listing,
 )
-from unistream_jax.corpus.readers.delimited import cells, find_layout, table_rows
 from unistream_jax.corpus.readers.disk_table import DiskTable
 from unistream_jax.corpus.readers.folder import with_transcripts
 from unistream_jax.corpus.readers.given_times import span
 from unistream_jax.corpus.readers.manifests import (
+    TEXT,
+    Row,
+    audio_name,
+    cells,
+    find_layout,
     find_manifests,
+    first_value,
     jsonl_utterances,
     manifest_format,
     read_each,
+    row_utterance,
+    table_rows,
 )
-from unistream_jax.corpus.readers.rows import TEXT, Row, audio_name, first_value, row_utterance
 from unistream_jax.corpus.readers.split_names import file_split, strictness
 from unistream_jax.corpus.readers.text_files import each, json_items, numbered_lines, open_text
 from unistream_jax.corpus.readers.webdataset import tar_utterances

@@ -9,13 +9,13 @@ from typing import BinaryIO
 
 from unistream_jax.audio.recording import Recording
 from unistream_jax.corpus.readers.audio_index import is_audio, list_files
-from unistream_jax.corpus.readers.manifests import read_each
-from unistream_jax.corpus.readers.rows import (
+from unistream_jax.corpus.readers.manifests import (
     TEXT,
     Row,
     as_row,
     column_name,
     first_value,
+    read_each,
     row_utterance,
 )
 from unistream_jax.corpus.readers.text_files import MAX_LINE_CHARACTERS, decoded, each, json_object

@@ -1,4 +1,4 @@
-"""Speaker models, whose embeddings give the speaker similarity of two clips."""
+"""Models that score speech: speaker embeddings for similarity, and UTMOS22 for quality."""
 
 import functools
 import hashlib
@@ -190,3 +190,24 @@ def _download(torch: Any) -> dict[str, Any]:
         if hashlib.file_digest(file, "sha256").hexdigest() != _SHA256:
             raise UserError(f"{_NAME}: {path} is not the published file")
     return torch.load(path, map_location="cpu", weights_only=True)["model"]
+
+
+class Utmos:
+    name = "utmos"
+
+    def __init__(self) -> None:
+        self._torch = import_extra("torch", "judges", self.name)
+        library = import_extra("utmos_pytorch", "judges", self.name)
+        try:
+            self._device, self._model = on_best_device(
+                self._torch,
+                self.name,
+                lambda device: (device, library.UTMOSScoreTorch(device=device)),
+            )
+        except Exception as error:  # Offline, refused or out of disk: each has its own type.
+            raise UserError(f"{self.name}: cannot be loaded ({first_line(error)})") from None
+
+    def rate(self, samples: Samples) -> float:
+        """Scores the first minute. Clips are not batched, since padding would shift the score."""
+        audio = self._torch.tensor(model_input(samples), device=self._device)
+        return float(self._model.score(audio[None])[0])

@@ -1,21 +1,36 @@
-"""Turns a checkpoint from the hub into a model folder. It needs no PyTorch."""
+"""Imports a pretrained checkpoint, verifies it against transformers, and exports a model back."""
 
-from collections.abc import Sequence
+import gc
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import jax
 import numpy as np
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import PyTree
 
 from unistream_jax.errors import TransientError, UserError, first_line
 from unistream_jax.faults import causes
-from unistream_jax.folders import read_json
+from unistream_jax.folders import new_folder, read_json
 from unistream_jax.hub_client import hub_client
+from unistream_jax.layers.language_model import LanguageModel
 from unistream_jax.locations import is_remote, local_copy, locate
+from unistream_jax.registry import system_module
 from unistream_jax.text.tokenizer import TextTokenizer
-from unistream_jax.weights.converter import ConfigReader, Converter, import_converter, renamed
+from unistream_jax.torch_models.reference import Reference
+from unistream_jax.weights.converter import (
+    ConfigReader,
+    Converter,
+    export_converter,
+    import_converter,
+    renamed,
+)
 from unistream_jax.weights.model_folder import ModelFolder
-from unistream_jax.weights.tensor_files import check_shapes, open_tensors
+from unistream_jax.weights.tensor_files import LazyTensor, check_shapes, open_tensors, write_tensors
 
 # What transformers needs beside the weights. An export gives these back.
 COMPANIONS = (
@@ -130,3 +145,67 @@ def text_tokenizer(folder: Path, source: str, named: str | None) -> TextTokenize
     return TextTokenizer.open(
         (fetch(named, ["tokenizer.json"]) if named else folder) / "tokenizer.json"
     )
+
+
+def export_to_transformers(model: ModelFolder, folder: Path, name: str = "this model") -> None:
+    """Writes a checkpoint in which every tensor keeps its type and its bits.
+
+    Custom heads are left out, since transformers has no place for them.
+    """
+    converter = export_converter(model := model.without_heads(), name)
+    source = json.loads(model.companions.get("config.json", b"{}"))
+    configs = converter.write_config(model, source, name)
+    params, tensors = flatten_dict(model.params, sep="/"), dict[str, LazyTensor]()
+    for flat_name, link in converter.links(model.parts).items():
+        tensors |= link.exported(params[flat_name])
+    if converter.stores_tied_head:
+        tensors.setdefault("lm_head.weight", tensors[converter.foreign_name("embedding")])
+    # A fine-tune is fp32, beside a speech tokenizer that may be bf16.
+    types = Counter(tensor.dtype.name for key, tensor in tensors.items() if ".self_attn." in key)
+    configs["config.json"]["dtype"] = types.most_common(1)[0][0]
+    configs["config.json"].pop("torch_dtype", None)
+    configs["tokenizer_config.json"] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    files = {file: json.dumps(x, indent=2).encode() + b"\n" for file, x in configs.items()}
+    files |= {file: content for file, content in model.companions.items() if file != "config.json"}
+    with new_folder(folder) as scratch:
+        write_tensors(scratch, tensors)
+        model.text.save(scratch / "tokenizer.json")
+        for file, content in files.items():
+            (scratch / file).write_bytes(content)
+
+
+TOLERANCE = 1e-3  # A wrong weight gives errors near 1; rounding in a deep model, about 1e-5.
+TEXT = "The quick brown fox jumps over the lazy dog."
+
+
+def verify_import(folder: Path, source: str, converter: Converter) -> dict[str, float]:
+    """Returns each module's relative error in fp32. The two models are never in memory together.
+
+    A system's module `parity` adds its own outputs to the logits.
+    """
+    model = ModelFolder.open(folder, lazy=True)
+    tokens = np.array([model.text.encode(TEXT)])
+    parity = system_module(model.system, "parity") if model.system else None
+    with tempfile.TemporaryDirectory() as scratch:
+        if not converter.transformers_reads:
+            export_to_transformers(model, Path(source := f"{scratch}/export"))
+        reference = Reference(fetch(source))
+        expected = {"logits": reference.logits(tokens)}
+        expected |= parity.reference_outputs(reference, model) if parity else {}
+    del reference
+    gc.collect()
+    network = LanguageModel(model.parts[converter.network])
+    with jax.default_matmul_precision("highest"):
+        weights = model.params[converter.network]
+        found = {"logits": in_fp32(lambda p, x: network.with_params(p)(x), weights, tokens)}
+        found |= parity.outputs(model) if parity else {}
+    return {
+        part: float(np.linalg.norm(found[part] - value) / np.linalg.norm(value))
+        for part, value in expected.items()
+    }
+
+
+def in_fp32(function: Callable[..., PyTree], params: PyTree, inputs: PyTree) -> PyTree:
+    """Returns `function(params, inputs)` on the host, with weights that may be on disk."""
+    params = jax.tree.map(lambda x: jax.device_put(np.asarray(x, np.float32)), params)
+    return jax.device_get(jax.jit(function)(params, inputs))

@@ -1,6 +1,6 @@
-"""Brings a pretrained model into an experiment."""
+"""The stages that bring a pretrained model into an experiment, and publish its result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flax.traverse_util import flatten_dict
@@ -10,10 +10,10 @@ from unistream_jax.folders import read_json
 from unistream_jax.locations import locate
 from unistream_jax.progress import say
 from unistream_jax.recipes.experiment import Run, Stage
-from unistream_jax.recipes.fingerprints import MODEL_FILES, path_fingerprints
+from unistream_jax.recipes.stage_inputs import MODEL_FILES, path_fingerprints
 from unistream_jax.text.tokenizer import TextTokenizer
 from unistream_jax.weights.converter import read_config
-from unistream_jax.weights.importing import fetch, open_checkpoint, text_tokenizer
+from unistream_jax.weights.import_export import fetch, open_checkpoint, text_tokenizer
 from unistream_jax.weights.integrity import check_values
 from unistream_jax.weights.model_folder import FORMAT, ModelFolder
 
@@ -80,3 +80,40 @@ class ImportStage(Stage):
         if "speech_tokenizer" not in model.parts:
             raise UserError(f"{self.source}: has no speech tokenizer")
         return model.without(*model.parts.keys() - {"speech_tokenizer"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportStage(Stage):
+    """Publishes the stage `model`'s networks, with those of the stages in `parts` added.
+
+    Such a part may be a vocoder. Each system has a subclass, which names the folder after it.
+    """
+
+    name: str = "export"
+    model: str
+    parts: tuple[str, ...] | None = None
+    output = "model"
+    output_format = FORMAT
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.model, *(self.parts or ()))
+
+    def assemble(self, run: Run) -> ModelFolder:
+        whole = run.model(self.model)
+        for part in map(run.model, self.parts or ()):
+            whole = replace(whole.with_parts(**part.networks), params=whole.params | part.params)
+        on_mel = any(getattr(part, "on_mel", False) for part in whole.parts.values())
+        if "vocoder" in whole.parts and not on_mel:
+            raise UserError(
+                f"{self.name}: '{self.model}' makes no mel frames for a vocoder to play"
+            )
+        return whole.without("discriminators")
+
+    def check(self, run: Run) -> None:
+        self.assemble(run)
+
+    def run(self, run: Run) -> None:
+        whole = self.assemble(run)
+        data = tuple(sorted({*whole.trained_on, *run.trained_on(self)}))
+        replace(whole, trained_on=data).save(run.output(self.name))
