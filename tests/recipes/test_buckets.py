@@ -42,6 +42,7 @@ from unistream_jax.recipes.experiment import Experiment, Stage
 from unistream_jax.recipes.runner import run_experiment
 from unistream_jax.train.config import Parallelism
 from unistream_jax.unistream.feed import RowSource
+from unistream_jax.unistream.layouts import SpecialTokens
 from unistream_jax.unistream.tokenizer_stages import LatentsStage
 from unistream_jax.weights.model_folder import ModelFolder
 
@@ -114,7 +115,7 @@ def test_a_corpus_becomes_a_model_while_one_request_in_twenty_fails(
         return Experiment(stages, parallelism=Parallelism(tensor=2))
 
     def with_the_hums_words(split, task, *_):
-        return RowSource(split, task, toys.TEXT, toys.NETWORK.special_tokens, 0)
+        return RowSource(split, task, toys.TEXT, SpecialTokens.after(toys.TEXT.size), 0)
 
     monkeypatch.setattr(packed_experiment, "RowSource", with_the_hums_words)
     expected = run_experiment(experiment(local), tmp_path / "local")
