@@ -100,6 +100,7 @@ class Journal(ResultStore):
         """Returns a result for each key. `compute` yields those of the unfinished indices."""
         todo = [n for n, key in enumerate(keys) if not self.is_finished(key, partial(is_valid, n))]
         if todo:
-            for n, result in zip(todo, tracked(compute(todo), self.name, len(todo)), strict=True):
+            results = tracked(compute(todo), self.name, len(todo), "items")
+            for n, result in zip(todo, results, strict=True):
                 self[keys[n]] = result
         return [self[key] for key in keys]

@@ -85,7 +85,8 @@ def test_a_folder_of_users_files_is_stored_whole_or_skipped_by_name(tmp_path, ca
     assert run(folder, "--validation-share=0") == 1
     printed, logged = capsys.readouterr()
     assert "1 of 8 utterances have transcripts, and 0 have timestamps" in printed
-    assert "cut.wav: is truncated" in logged and "prepare: 1/9\n" in logged and "9/9\n" in logged
+    assert "cut.wav: is truncated" in logged
+    assert "prepare: 1/9 utterances\n" in logged and "9/9 utterances\n" in logged
     split = DataSet(f"{folder}.data")["train"]
     for n, label in enumerate(split.labels):
         assert label.seconds == pytest.approx(3, abs=0.06) and rms(split.audio(n)) > 0.02

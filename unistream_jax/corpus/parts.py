@@ -155,7 +155,8 @@ def _work(job: DataJob, out: Path, todo: list[tuple[str, int]], name: str, jobs:
     # One stream through all parts, so that the threads stay busy at the end of each.
     results = threaded(lambda each: (each[0], job.work(each[1])), tasks(), jobs)
     staging = _scratch() if is_remote(out) else contextlib.nullcontext(out)
-    with progress_bar(name, total) as show, staging as scratch, contextlib.closing(results):  # type: ignore[type-var]
+    bar = progress_bar(name, total, "utterances")
+    with bar as show, staging as scratch, contextlib.closing(results):  # type: ignore[type-var]
         for (key, part), own in itertools.groupby(results, lambda result: result[0]):
             writer = PartWriter(scratch, out, _number(key))
             job.write(part, counted(own), writer)

@@ -169,7 +169,7 @@ class _Preparing(DataJob):
 
     def parts(self) -> Iterator[tuple[Part, int]]:
         aligner = self.aligner and [self.aligner, file_versions(self.aligner)]
-        listing = catalogue(tracked(self.items, "listing"), self.validation)
+        listing = catalogue(tracked(self.items, "listing", unit="utterances"), self.validation)
         for files in in_groups(listing, len, PART_ITEMS):
             part = {"aligner": aligner, "language": self.language, "files": files}
             yield part, sum(map(len, files))

@@ -275,7 +275,7 @@ class HumCorpusStage(Stage):
 def store_utterances(corpus: Iterable[Utterance], out: Path, total: int | None = None) -> DataSet:
     """Writes a data set of utterances that hold their own samples."""
     with write_data_set(out) as writer:
-        for item in tracked(corpus, "corpus", total):
+        for item in tracked(corpus, "corpus", total, "utterances"):
             assert isinstance(item.audio, np.ndarray)
             untimed = item.text if item.words is None else ""
             label = Label(
