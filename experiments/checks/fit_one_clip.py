@@ -67,7 +67,7 @@ def main() -> None:
         codec = cyclecodec.load(run.output("fit"))
         audio = codec.decode(codec.encode((clip, SAMPLE_RATE)))
     else:
-        params = jax.tree.map(np.asarray, run.model("fit").params["vocoder"], help="what to fit")
+        params = jax.tree.map(np.asarray, run.model("fit").params["vocoder"])
         player = MelPlayer.by_vocoder(Vocoder(stage.model), params, 18)
         audio = np.concatenate([player.feed(clip_frames(clip, on_mel=True)), player.close()])
         audio = audio[: len(clip)]

@@ -38,8 +38,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="those to score")
     options = parser.parse_args()
     data = DataSet(options.workdir / "corpus/data")
-    cases = [replace(x, recording=None, rival=None) for x in cases_of_split(data["test-sentences"])]
-    panel = EvaluationModels("facebook/wav2vec2-base-960h", "resemblyzer", "none")
+    cases = [
+        replace(x, recording=None, distractor=None) for x in cases_of_split(data["test-sentences"])
+    ]
+    models = EvaluationModels("facebook/wav2vec2-base-960h", "resemblyzer", "none")
     results: dict[tuple[str, str], list[Any]] = {}
     for system, seed in ((system, seed) for system in SYSTEMS for seed in options.seeds):
         stage = options.workdir / f"{system}_{seed}"
@@ -48,7 +50,7 @@ def main() -> None:
             asr = evaluate_asr(model, data["test-words"], folder=stage / "eval-asr")
             results.setdefault((system, "asr"), []).append(asr)
         if model.config.tts:
-            tts = evaluate_tts(model, cases, panel, "plain", folder=stage / "eval-tts")
+            tts = evaluate_tts(model, cases, models, "plain", folder=stage / "eval-tts")
             results.setdefault((system, "tts"), []).append(tts)
 
     def row(*systems: str) -> str:
