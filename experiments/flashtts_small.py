@@ -3,7 +3,7 @@
     unistream train experiments/flashtts_small.py --workdir runs/flashtts
 
 It needs the `quickstart` extra. docs/results.md has the time and the scores.
-The settings are in unistream_jax/flashtts/presets.py.
+The settings are in unistream_jax/flashtts/recipes.py.
 """
 
 import unistream_jax as us

@@ -4,7 +4,7 @@
     unistream eval tts --model runs/toy/export/flashtts --data runs/toy/corpus/data --judge hums
 
 The languages "up" and "down" hum the same text differently.
-The settings are in unistream_jax/flashtts/presets.py.
+The settings are in unistream_jax/flashtts/recipes.py.
 """
 
 import unistream_jax as us

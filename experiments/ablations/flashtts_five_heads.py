@@ -3,7 +3,7 @@
     unistream train experiments/ablations/flashtts_five_heads.py --workdir runs/flashtts
 
 It shares the work folder of experiments/flashtts_small.py, and trains only the new heads.
-Its other settings are in unistream_jax/flashtts/presets.py, and the paper's in paper.py beside it.
+Its other settings are in unistream_jax/flashtts/recipes.py, and the paper's in paper.py beside it.
 """
 
 from dataclasses import replace

@@ -3,7 +3,7 @@
     unistream train experiments/ablations/flashtts_no_language.py --workdir runs/toy
 
 It shares the work folder of experiments/flashtts_toy.py.
-Its other settings are in unistream_jax/flashtts/presets.py, and the paper's in paper.py beside it.
+Its other settings are in unistream_jax/flashtts/recipes.py, and the paper's in paper.py beside it.
 """
 
 from dataclasses import replace

@@ -4,7 +4,7 @@
 
 It shares the work folder of experiments/flashtts_small.py. `eval tts --steps N` scores either
 model with one, two or three evaluations.
-Its other settings are in unistream_jax/flashtts/presets.py, and the paper's in paper.py beside it.
+Its other settings are in unistream_jax/flashtts/recipes.py, and the paper's in paper.py beside it.
 """
 
 from dataclasses import replace

@@ -11,8 +11,8 @@ from .objectives import SemanticObjective as SemanticObjective
 from .objectives import TrackObjective as TrackObjective
 from .paper import paper_flashtts as paper_flashtts
 from .presets import PRESETS as PRESETS
-from .presets import small_flashtts as small_flashtts
-from .presets import toy_flashtts as toy_flashtts
+from .recipes import small_flashtts as small_flashtts
+from .recipes import toy_flashtts as toy_flashtts
 from .semantic_tokenizer import SemanticConfig as SemanticConfig
 from .session import FlashPool as FlashPool
 from .session import FlashSession as FlashSession
