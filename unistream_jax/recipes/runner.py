@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass, field
@@ -24,7 +23,7 @@ from unistream_jax.recipes.stage_folder import has_output, is_damaged, read_reco
 from unistream_jax.recipes.stage_inputs import Freshness
 from unistream_jax.recipes.stage_settings import check_unchanged, is_lengthened
 from unistream_jax.threads import environment
-from unistream_jax.torch_models.loading import release_pytorch_memory
+from unistream_jax.torch_models.loading import gpu_sharing_variables, release_pytorch_memory
 from unistream_jax.train import hosts
 from unistream_jax.train.process import on_sigterm, release_free_memory
 from unistream_jax.weights.model_folder import ModelFolder
@@ -32,7 +31,6 @@ from unistream_jax.work_lock import locked
 
 WORK_FOLDER = FolderFormat("unistream work folder", "experiment.json")
 _COMPILED = ".compilation_cache"
-_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 @compilation_cache()
@@ -44,8 +42,8 @@ def run_experiment(experiment: Experiment, workdir: str | PathLike[str]) -> Run:
     """
     hosts.split_cpu(experiment.parallelism.cpu_devices)
     # JAX reads this as it starts, and would otherwise leave PyTorch no room on the GPU.
-    sharing = {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
-    with environment(sharing if any(stage.loads_pytorch for stage in experiment.stages) else {}):
+    sharing = any(stage.loads_pytorch for stage in experiment.stages)
+    with environment(gpu_sharing_variables() if sharing else {}):
         run, devices = Run(experiment.resolved(), locate(workdir)), jax.device_count()
     local_copy.cache_clear()  # This process may have read a model that is now made again.
     stages, freshness = run.experiment.running_stages, Freshness(run)

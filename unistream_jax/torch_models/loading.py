@@ -17,9 +17,15 @@ from unistream_jax.progress import say
 RATE = 16_000  # The sample rate of every model's input.
 
 
+def gpu_sharing_variables() -> dict[str, str]:
+    """Returns the variables that keep JAX from preallocating, unless the user has set them."""
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    return {name: os.environ.get(name, "false")}
+
+
 def share_gpu_with_pytorch() -> None:
     """Turns off JAX's preallocation of GPU memory. It must be called before JAX starts."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.update(gpu_sharing_variables())
 
 
 def release_pytorch_memory() -> None:
