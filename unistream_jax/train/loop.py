@@ -1,7 +1,6 @@
 """The host's training loop."""
 
 import contextlib
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,10 +34,12 @@ def train(trainer: Trainer, feed: Feed, folder: Path) -> TrainState:
     state = restore_newest(saved, trainer.abstract_state) or trainer.init_state()
     if resumed := int(state.step):
         say(f"{folder.name}: resuming after step {resumed}")
-    stop, checkpoints = threading.Event(), Checkpoints(saved, resumed)
+    # Not an event, whose lock would deadlock if a second signal interrupted the handler.
+    notices: list[bool] = []
+    checkpoints = Checkpoints(saved, resumed)
     try:
-        with on_sigterm(stop.set), checkpoints:
-            state = _Loop(trainer, feed, folder, stop, checkpoints).run(state)
+        with on_sigterm(lambda: notices.append(True)), checkpoints:
+            state = _Loop(trainer, feed, folder, notices, checkpoints).run(state)
     except OSError as error:
         if is_transient(error):
             raise TransientError(f"{folder}: training stopped ({error})") from None
@@ -48,7 +49,7 @@ def train(trainer: Trainer, feed: Feed, folder: Path) -> TrainState:
         ) from None
     finally:
         trainer.unload_constants()
-    if int(state.step) < trainer.config.last_step or not hosts.on_all_hosts(not stop.is_set()):
+    if int(state.step) < trainer.config.last_step or not hosts.on_all_hosts(not notices):
         raise Preempted(f"{folder.name}: saved step {int(state.step)}")
     return state
 
@@ -58,7 +59,7 @@ class _Loop:
     trainer: Trainer
     feed: Feed
     folder: Path
-    stop: threading.Event
+    notices: list[bool]  # One for each SIGTERM so far.
     checkpoints: Checkpoints
 
     def run(self, state: TrainState) -> TrainState:
@@ -82,7 +83,7 @@ class _Loop:
                     state, metrics = trainer.step(state, batch)
                 # Without this wait the host would run many steps ahead, and stop too late.
                 jax.block_until_ready(recent[-1:])
-                stops = hosts.reached_stop(self.stop.is_set())
+                stops = hosts.reached_stop(bool(self.notices))
                 recent.append(metrics)
                 last = step == config.last_step
                 validates = last or step % config.validate_every == 0
