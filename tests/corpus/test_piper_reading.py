@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, models
 
 import unistream_jax as us
-from unistream_jax.corpus.synthetic import hum_corpus
+from unistream_jax.corpus.synthetic import PiperSpeaker, hum_corpus
 from unistream_jax.recipes.corpus_stages import store_utterances
 
 # The phonemizer would join "of the" and "in the".
@@ -14,7 +15,7 @@ TEXTS = {"train": "ONE OF THE DOGS IN THE HOUSE", "validation": "SHE SANG AGAIN"
 
 
 def test_each_split_is_read_from_its_own_transcripts_with_new_words_and_timestamps(tmp_path):
-    pytest.importorskip("piper")
+    pytest.importorskip("piper_tts")
     hums = zip(hum_corpus(2, 0), TEXTS.items(), strict=True)
     corpus = [replace(hum, words=None, text=text, split=split) for hum, (split, text) in hums]
     store_utterances(corpus, tmp_path / "data")
@@ -35,3 +36,11 @@ def test_each_split_is_read_from_its_own_transcripts_with_new_words_and_timestam
             times = [time for word in label.words for time in (word.start, word.end)]
             assert times == sorted(times) and times[-1] <= label.seconds
             assert all(word.end - word.start > 0.02 for word in label.words)
+
+
+def test_a_steady_speaker_says_a_text_the_same_way_each_time():
+    pytest.importorskip("piper_tts")
+    speaker = PiperSpeaker("john", steady=True)
+    first, second = (speaker.say("x", "she sang again") for _ in range(2))
+    assert first.words == second.words
+    np.testing.assert_allclose(first.audio, second.audio, atol=1e-4)

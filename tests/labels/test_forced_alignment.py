@@ -81,7 +81,7 @@ def test_attention_gives_each_word_its_tokens_frames():
 @pytest.mark.slow
 def test_hub_models_find_pipers_known_times():
     pytest.importorskip("transformers")
-    pytest.importorskip("piper")
+    pytest.importorskip("piper_tts")
     rng, speaker = random.Random("unseen"), PiperSpeaker("john")
     texts = filter(speaker.keeps_words_apart, (natural_sentence(rng) for _ in range(4)))
     said = [speaker.say("x", text) for text in texts]

@@ -118,13 +118,22 @@ _MAX_PHRASE_WORDS = 20
 
 
 class PiperSpeaker:
-    """One Piper voice, downloaded on first use. It reads `separator` between the words."""
+    """One Piper voice, downloaded on first use.
 
-    def __init__(self, name: str, threads: int = 0, separator: str = " ") -> None:
+    Args:
+        name: One of `VOICES`.
+        threads: The number of threads, where 0 takes every core.
+        separator: What it reads between the words.
+        steady: Whether a text always gets the same timing and pitch, in place of random ones.
+    """
+
+    def __init__(
+        self, name: str, threads: int = 0, separator: str = " ", steady: bool = False
+    ) -> None:
         download, self._separator = hub_client().hf_hub_download, separator
+        modules = "onnx", "onnxruntime", "piper_tts", "piper_tts.patch_voice_with_alignment"
         onnx, runtime, piper, patch = (
-            import_extra(module, "quickstart", "The Piper corpus")
-            for module in ("onnx", "onnxruntime", "piper", "piper.patch_voice_with_alignment")
+            import_extra(module, "quickstart", "The Piper corpus") for module in modules
         )
         stem = f"en/en_US/{name}/medium/en_US-{name}-medium.onnx"
         try:
@@ -139,6 +148,8 @@ class PiperSpeaker:
             network.SerializeToString(), options, ["CPUExecutionProvider"]
         )
         settings = piper.PiperConfig.from_dict(read_json(Path(config)))
+        if steady:
+            settings.noise_scale = settings.noise_w_scale = 0.0
         self.name, self._voice = name, piper.PiperVoice(config=settings, session=session)
 
     def keeps_words_apart(self, text: str) -> bool:
@@ -193,7 +204,7 @@ def read_aloud(
                 yield speaker, (f"{split}-{index:05}", text, split)
 
     # A zero-width space stops the phonemizer from joining pairs such as "of the".
-    return _synthesize(script, seed, separator="\u200b ")
+    return _synthesize(script, seed, separator="\u200b ", steady=True)
 
 
 def _phrase(
@@ -205,11 +216,11 @@ def _phrase(
 
 
 def _synthesize(
-    script: Callable[[list[PiperSpeaker]], Iterable[Line]], seed: int, separator: str = " "
+    script: Callable[[list[PiperSpeaker]], Iterable[Line]], seed: int, **manner: Any
 ) -> Iterator[Utterance]:
     import_extra("onnxruntime", "quickstart", "The Piper corpus").set_seed(seed)
     cores = max(1, job_count(None) // len(VOICES))
-    speakers = [PiperSpeaker(name, cores, separator) for name in VOICES]
+    speakers = [PiperSpeaker(name, cores, **manner) for name in VOICES]
     # A thread for each voice, so that it draws its noise in one order.
     threads = {speaker: ThreadPoolExecutor(1) for speaker in speakers}
     try:

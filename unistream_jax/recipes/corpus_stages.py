@@ -257,7 +257,8 @@ class PiperReadingStage(DataStage):
     """Synthesizes English TTS data: two Piper voices read phrases from a data set's transcripts.
 
     A few hours of transcripts hold too few distinct words to teach how spelling sounds, so some
-    words are replaced by others from a text tokenizer's vocabulary.
+    words are replaced by others from a text tokenizer's vocabulary. Piper's sampling noise is off,
+    so that the text alone decides timing and pitch.
 
     Attributes:
         utterances: The number of training utterances, of about 3.7 s each.
@@ -324,9 +325,9 @@ class HumCorpusStage(Stage):
 
 
 def store_utterances(corpus: Iterable[Utterance], out: Path, total: int | None = None) -> DataSet:
-    """Writes a data set of utterances that hold their own samples."""
+    """Writes a stage's data set of utterances that hold their own samples."""
     with write_data_set(out) as writer:
-        for item in tracked(corpus, "corpus", total, "utterances"):
+        for item in tracked(corpus, out.parent.name, total, "utterances"):
             assert isinstance(item.audio, np.ndarray)
             untimed = item.text if item.words is None else ""
             label = Label(
