@@ -1,10 +1,14 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from unistream_jax.audio.mel import MEL_RATE, clip_mel_magnitudes, mel_edges
+from unistream_jax.audio.timebase import FRAME_RATE, frames_until
 from unistream_jax.corpus.synthetic import hum_words
 from unistream_jax.data.augment import Augmentation, TimedClip
+from unistream_jax.data.utterance import Word
+from unistream_jax.errors import UserError
 
 UTTERANCE = hum_words("x", ["do", "fa", "re", "mi"], "low", np.random.default_rng(0))
 CLIP = TimedClip(clip_mel_magnitudes(UTTERANCE.audio), UTTERANCE.words)
@@ -37,6 +41,44 @@ def test_any_clip_stays_finite_and_is_left_untouched(seed, length, transcribed):
     mel, _ = augment(clip, np.random.default_rng(seed))
     assert len(mel) and np.isfinite(mel).all() and mel.min() >= 0
     np.testing.assert_array_equal(clip.mel, CLIP.mel[:length])
+
+
+@given(st.integers(0, 10_000))
+def test_snapped_words_end_with_a_frame_and_follow_the_audio(seed):
+    augment = Augmentation(tempo=0.3, reorder=0.7, pause=0.3, snap_words=True)
+    mel, words = augment(CLIP, np.random.default_rng(seed))
+    assert len(mel) % 10 == 0
+    ends = [frames_until(word.end, len(mel) // 10) for word in words]
+    np.testing.assert_allclose(ends, [word.end * FRAME_RATE for word in words])
+    assert [word_in(middle(mel, word)) for word in words] == [word.text for word in words]
+
+
+def test_a_snapped_word_has_the_same_frames_wherever_it_stands():
+    def last_word(delay):
+        words = tuple(Word(x.text, x.start + delay / 75, x.end + delay / 75) for x in CLIP.words)
+        clip = TimedClip(np.pad(CLIP.mel, ((delay, 0), (0, 0))), words)
+        mel, words = Augmentation(snap_words=True)(clip, np.random.default_rng(0))
+        first, last = (frames_until(word.end, len(mel)) for word in words[-2:])
+        return mel[10 * first : 10 * last]
+
+    assert last_word(0).any()
+    for delay in range(1, 10):
+        np.testing.assert_array_equal(last_word(delay), last_word(0))
+
+
+@given(st.lists(st.sampled_from([0, 0.01, 0.3, 5]), min_size=1, max_size=6))
+def test_words_of_no_length_or_past_the_end_get_a_frame_each(durations):
+    ends = np.cumsum(durations).tolist()
+    clip = TimedClip(CLIP.mel, tuple(map(Word, "abcdef", [0, *ends], ends)))
+    mel, words = Augmentation(snap_words=True)(clip, np.random.default_rng(0))
+    assert len({frames_until(word.end, len(mel) // 10) for word in words}) == len(durations)
+    assert all(word.start <= word.end for word in words)
+
+
+@pytest.mark.parametrize("other", [{"delay": True}, {"jitter_seconds": 0.1}])
+def test_snapping_refuses_what_would_move_the_words_again(other):
+    with pytest.raises(UserError, match="would be undone"):
+        Augmentation(snap_words=True, **other)
 
 
 def test_an_ending_follows_texts_of_every_length():

@@ -163,6 +163,7 @@ def test_a_frame_depends_on_no_later_chunk(source):
         ("asr", {"start": "tokenizer"}, "other semantic features"),
         ("asr_latents", {"normalize_loudness": True}, "other semantic features"),
         ("asr_latents", {"augmentation": us.Augmentation(reorder=0.5)}, "cut between words"),
+        ("asr_latents", {"augmentation": us.Augmentation(snap_words=True)}, "cut between words"),
         ("encoder", {"chunking": us.Chunking()}, "multiple of 20"),
         ("encoder", {"layers": 3}, r"1\.\.2"),
         ("encoder", {"data_stage": "asr"}, "no earlier stage"),

@@ -16,6 +16,7 @@ from unistream_jax.audio.mel import (
 )
 from unistream_jax.audio.timebase import SAMPLE_RATE, Samples
 from unistream_jax.data.utterance import Word
+from unistream_jax.errors import UserError
 from unistream_jax.schema import require_range
 
 Mel = Float[np.ndarray, "mels bins"]
@@ -60,6 +61,8 @@ class Augmentation:
         reverberation: The probability of reverberation that lasts up to a second.
         non_speech: The probability that tones, music or noises replace the speech.
         move_last: The probability that shuffling moves the last word too.
+        snap_words: Whether each word is stretched to end with a frame. A word then has the same
+            latents wherever it stands, which a small TTS model learns much faster.
     """
 
     delay: bool = False
@@ -80,6 +83,7 @@ class Augmentation:
     reverberation: float = 0.0
     non_speech: float = 0.0
     move_last: float = 0.0
+    snap_words: bool = False
 
     def __post_init__(self) -> None:
         require_range(self, 0, 0.5, "tempo", "warp", "jitter_seconds", "early_cut_seconds")
@@ -88,6 +92,8 @@ class Augmentation:
         )
         require_range(self, 0, 1, "drop_words", "telephone", "reverberation", "non_speech")
         require_range(self, 0, 100, "gain_db", "colour_db", "masks")
+        if self.snap_words and (self.delay or self.jitter_seconds):
+            raise UserError("snap_words would be undone by delay or jitter_seconds")
 
     @property
     def splices(self) -> bool:
@@ -114,7 +120,10 @@ class Augmentation:
             clip = TimedClip(sound * np.float32(10 ** rng.uniform(-1.7, -0.5)), ())
         speed = 1 + rng.uniform(-self.tempo, self.tempo)
         delay = int(rng.integers(MELS_PER_FRAME)) * self.delay
-        mel, words = self._retime(clip, speed, delay, rng)
+        if self.snap_words and clip.words:
+            mel, words = clip = _snapped(clip.mel, clip.words, speed)
+        else:
+            mel, words = self._retime(clip, speed, delay, rng)
         if self.warp:
             mel = mel @ _warp_matrix(rng.uniform(-self.warp, self.warp, 3))
         if _happens(self.reverberation, rng):
@@ -133,9 +142,8 @@ class Augmentation:
             band = mel[:, low : low + rng.integers(1, 10)]
             band[:] = band.mean(axis=1, keepdims=True) * rng.uniform(0, 1)
             mel[start : start + rng.integers(5)] = mel[start]
-        return TimedClip(mel, words), Retiming(
-            speed, delay / MEL_RATE
-        ) if clip is original else None
+        timing = Retiming(speed, delay / MEL_RATE) if clip is original else None
+        return TimedClip(mel, words), timing
 
     def _splice(self, mel: Mel, words: tuple[Word, ...], rng: np.random.Generator) -> TimedClip:
         """Cuts between words; the silence before the first and after the last stays in place."""
@@ -203,6 +211,23 @@ RECORDING_CONDITIONS = Augmentation(
 
 def _happens(chance: float, rng: np.random.Generator) -> bool:
     return bool(chance) and rng.random() < chance
+
+
+def _snapped(mel: Mel, words: tuple[Word, ...], speed: float) -> TimedClip:
+    """Stretches each word, with the pause before it, to the nearest whole number of frames."""
+    old = np.array([0, *(word.end * MEL_RATE for word in words)])
+    frames = np.maximum(np.round(np.diff(old) / speed / MELS_PER_FRAME), 1)
+    new = np.cumsum([0, *frames * MELS_PER_FRAME])
+    rest = max(len(mel) - old[-1], 0)
+    middles = np.arange(new[-1] + round(rest)) + 0.5
+    source = np.interp(middles, [*new, new[-1] + rest], [*old, old[-1] + rest]).astype(int)
+    stretched = mel.take(source, axis=0, mode="clip")
+    ends = new[1:] / MEL_RATE
+    starts = np.interp([word.start * MEL_RATE for word in words], old, new) / MEL_RATE
+    times = np.minimum(starts, ends).tolist(), ends.tolist()
+    moved = map(Word, (word.text for word in words), *times)
+    padding = (0, -len(stretched) % MELS_PER_FRAME), (0, 0)
+    return TimedClip(np.pad(stretched, padding), tuple(moved))
 
 
 def _reverberated(mel: Mel, rng: np.random.Generator) -> Mel:

@@ -91,7 +91,7 @@ class LatentsStage(EncodingStage):
             ASR must do without, since a stream's loudness is unknown until it ends. Its latents
             also take their semantic features from the semantic encoder, if the model has one.
         views: The number of augmented copies of each training utterance.
-        augmentation: The augmentation of those copies. Validation data is never augmented. A
+        augmentation: The augmentation of those copies. Validation data gets `snap_words` alone. A
             semantic encoder reads the original audio, and its features follow the new timing.
         jobs: The number of threads on each host. The default is one for each core.
     """
@@ -118,10 +118,10 @@ class LatentsStage(EncodingStage):
         others = replace(self.augmentation or Augmentation(), gain_db=0.0)
         if others != Augmentation() and not getattr(tokenizer, "on_mel", False):
             raise UserError(f"{self.name}: of the augmentations, only gain_db works on waveforms")
-        if others.splices and self.semantic_encoder(run):
+        if (others.splices or others.snap_words) and self.semantic_encoder(run):
             raise UserError(
                 f"{self.name}: a semantic encoder's features cannot be cut between words; "
-                "set the augmentation's reorder, pause and drop_words to 0"
+                "turn off the augmentation's reorder, pause, drop_words and snap_words"
             )
 
     def sample(self, run: Run) -> Sample:
@@ -142,10 +142,14 @@ class LatentsStage(EncodingStage):
         label, samples = split.labels[index], split.audio(index)
         samples = normalize_loudness(samples) if self.normalize_loudness else samples
         inputs, rng = encoder.tokenizer.inputs(samples), np.random.default_rng([seed, index])
-        if split.name != "train" or (augmentation := self.augmentation) is None:
+        augmentation, views = self.augmentation, self.views
+        if split.name != "train":
+            snaps = augmentation and augmentation.snap_words
+            augmentation, views = Augmentation(snap_words=True) if snaps else None, 1
+        if augmentation is None:
             yield encoder.lengthened(label), Clip(inputs, samples)
         elif encoder.tokenizer.reads_mel:
-            for _ in range(self.views):
+            for _ in range(views):
                 original = TimedClip(inputs, label.words)
                 (mel, words), timing = augmentation.with_retiming(original, rng)
                 copy = replace(label, samples=len(mel) * HOP, words=words)
@@ -154,7 +158,7 @@ class LatentsStage(EncodingStage):
                     clip = Clip(mel, non_speech_samples(copy.samples, rng))
                 yield encoder.lengthened(copy), clip
         else:
-            for decibels in augmentation.gain_db * rng.uniform(-1, 1, self.views):
+            for decibels in augmentation.gain_db * rng.uniform(-1, 1, views):
                 louder = inputs * np.float32(10 ** (decibels / 20))
                 louder /= max(1, np.abs(louder).max())
                 yield encoder.lengthened(label), Clip(louder, samples)
