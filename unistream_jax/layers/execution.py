@@ -1,7 +1,9 @@
 """How a network is computed: its precision, rematerialisation and attention kernel."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import jax
@@ -44,6 +46,18 @@ def target_platform() -> str:
     """Returns `cpu`, `gpu` or `tpu` for the mesh that is being traced, or else for this machine."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device.platform if device else jax.default_backend()
+
+
+@functools.cache
+def cpu_has(flag: str) -> bool:
+    """Returns whether this machine's CPU has a feature, by its name in Linux."""
+    return (info := Path("/proc/cpuinfo")).exists() and flag in info.read_text().split()
+
+
+def cpu_compiler_options() -> dict[str, int]:
+    """Returns options for an outermost jit. By default, XLA fills half of an AVX-512 vector."""
+    able = jax.default_backend() == "cpu" and cpu_has("avx512f")
+    return {"xla_cpu_prefer_vector_width": 512} if able else {}
 
 
 def native_precision(platform: str) -> Literal["float32", "bfloat16"]:

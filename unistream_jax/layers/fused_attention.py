@@ -19,7 +19,7 @@ _KERNELS: dict[str, tuple[AttentionKernel, ...]] = {
     "gpu": ("triton", "cudnn"),
     "tpu": ("splash",),
 }
-_SHORT_ROW = 512  # Below this, a CPU skips too few blocks to pay for two key ranges.
+_SHORT_ROW = 384  # Below this, a CPU skips too few blocks to pay for two key ranges.
 
 
 def native_kernels(platform: str) -> tuple[AttentionKernel, ...]:

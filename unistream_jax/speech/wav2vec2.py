@@ -8,7 +8,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
@@ -21,7 +20,7 @@ from unistream_jax.errors import UserError
 from unistream_jax.labels.forced_alignment import Alphabet
 from unistream_jax.layers.attention import AttentionMask, attend
 from unistream_jax.layers.dense import InferenceKernel
-from unistream_jax.layers.execution import compute_dtype
+from unistream_jax.layers.execution import compute_dtype, cpu_compiler_options, cpu_has
 from unistream_jax.layers.inference_params import Precision, activation_dtype, inference_params
 from unistream_jax.registry import register_part
 from unistream_jax.schema import require_positive, require_range
@@ -210,7 +209,7 @@ def inference_weights(config: Wav2Vec2Config, params: PyTree, precision: Precisi
     """
     activation_dtype(precision)  # Refuses an unknown name.
     if precision == "auto" and jax.default_backend() == "cpu":
-        precision = "bfloat16" if _cpu_has("amx_bf16") else "float32"
+        precision = "bfloat16" if cpu_has("amx_bf16") else "float32"
     dtype = compute_dtype("auto" if precision == "int8" else precision)
     rest = config.select(params)
     position, groups, shifts = rest.pop("position"), config.position_groups, _shifts(config)
@@ -268,24 +267,20 @@ def encode(
 _ENDS = ("front", "position", "norm", "head")
 
 
-@functools.cache
-def _cpu_has(flag: str) -> bool:
-    return (info := Path("/proc/cpuinfo")).exists() and flag in info.read_text().split()
-
-
 def _jit[**P, R](*static: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Jits a step. With AVX-512 it gets whole vectors, an option that no nested jit may have."""
+    """Jits a step, with the CPU's compiler options unless it is nested in another jit."""
 
     def jitted(step: Callable[P, R]) -> Callable[P, R]:
-        options = {"xla_cpu_prefer_vector_width": 512}
-        plain = jax.jit(step, static_argnums=static)
-        wide = jax.jit(step, static_argnums=static, compiler_options=options)
+        @functools.cache  # Late, since an import must not start JAX's back end.
+        def variant(nested: bool) -> Callable[P, R]:
+            options = {} if nested else cpu_compiler_options()
+            return jax.jit(step, static_argnums=static, compiler_options=options)
 
         @functools.wraps(step)
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-            able = jax.default_backend() == "cpu" and _cpu_has("avx512f")
-            on_top = able and not isinstance(jnp.negative(0), jax.core.Tracer)
-            return (wide if on_top else plain)(*arguments, **keywords)
+            on_cpu = jax.default_backend() == "cpu"
+            nested = on_cpu and isinstance(jnp.negative(0), jax.core.Tracer)
+            return variant(nested)(*arguments, **keywords)
 
         return call
 

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from unistream_jax.layers.execution import cpu_compiler_options
+
 _COMBINED_BYTES = 16_000_000
 
 
@@ -58,8 +60,10 @@ def peak_flops(device: jax.Device) -> float:
 
 
 def compiler_options(mesh: Mesh | AbstractMesh) -> dict[str, Any]:
-    """Returns options for one train step on GPUs. TPUs overlap collectives by default."""
+    """Returns options for one train step. TPUs need none, as they overlap collectives anyway."""
     device = mesh.abstract_mesh.abstract_device
+    if device and device.platform == "cpu":
+        return cpu_compiler_options()
     if not device or device.platform != "gpu":
         return {}
     # cuBLAS suits products of this size, and spares compiling and tuning a kernel for each.
